@@ -1,0 +1,1 @@
+"""Geometry, with no I/O: which rank holds which part of which Hugging Face tensor."""

@@ -1,0 +1,141 @@
+"""Binding a state dict of tensors and DTensors, as it is or through a function that renames and re-indexes it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from mx_plugins.errors import LayoutError, listing
+from mx_plugins.layout.lora import merge_adapter
+from mx_plugins.layout.shards import Held, held_boxes, local_tensor, shard_pieces
+from mx_plugins.layout.source import DERIVED, EXPORTED, Binding, lay_out
+from mx_plugins.layout.trace import Traced
+
+logger = logging.getLogger(__name__)
+
+StateDict = Mapping[str, torch.Tensor]
+Export = Callable[[dict[str, torch.Tensor]], StateDict]
+
+
+class Adapter(NamedTuple):
+    """The keys of a LoRA adapter's two matrices, and its scale."""
+
+    a: str
+    b: str
+    scale: float
+
+    def merge(self, state: StateDict, base: torch.Tensor, held: Held) -> torch.Tensor:
+        """Collective if the matrices are DTensors."""
+        return merge_adapter(base, held, gathered(state[self.b]), gathered(state[self.a]), self.scale)
+
+
+def read_state(model: StateDict | torch.nn.Module) -> Mapping[str, object]:
+    if isinstance(model, torch.nn.Module):
+        return model.state_dict(keep_vars=True)
+    if not isinstance(model, Mapping):
+        raise LayoutError(f"expected a state dict or a module, not a {type(model).__name__}")
+    return model
+
+
+def float_tensors(state: Mapping[str, object]) -> dict[str, torch.Tensor]:
+    return {
+        name: value for name, value in state.items() if isinstance(value, torch.Tensor) and value.is_floating_point()
+    }
+
+
+def tied_keys(state: StateDict) -> dict[str, str]:
+    """For each key, the first key whose tensor is the same view of the same memory."""
+    first: dict[object, str] = {}
+    owners = {}
+    for key, tensor in state.items():
+        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        address = (local.device, local.data_ptr()) if local.layout is torch.strided and local.data_ptr() else id(tensor)
+        owners[key] = first.setdefault((address, tensor.shape, tensor.stride(), tensor.dtype), key)
+    return owners
+
+
+@torch.no_grad()
+def bind_state_dict(
+    engine: str,
+    read: Callable[[], StateDict],
+    dtype: torch.dtype | None,
+    keep_fp32: Collection[str],
+    export: Export = dict,
+    adapters: Mapping[str, Adapter] = {},
+) -> Binding:
+    """Bind what `export` makes of the state dict that `read` gives.
+
+    Tensors from `keep_fp32` keys are not cast to `dtype`. `adapters` are merged into the weights under their keys.
+    """
+    state = read()
+    held = {key: held_boxes(key, tensor) for key, tensor in state.items()}
+    owners = tied_keys(state)
+    factors = {key for adapter in adapters.values() for key in (adapter.a, adapter.b)}
+    inputs: dict[str, torch.Tensor] = {}
+    for key, owner in owners.items():
+        if key not in factors:
+            pieces = shard_pieces(DERIVED + owner if owner in adapters else owner, held[key])
+            inputs[key] = Traced.input(owner, state[key].shape, state[key].dtype, pieces)
+    kept = {owners[key] for key in keep_fp32}
+    layout = lay_out(export(inputs).items(), lambda own, keys: own if dtype is None or kept & set(keys) else dtype)
+    untraced = layout.untraced
+
+    def whole(state: StateDict, key: str) -> torch.Tensor:
+        tensor = gathered(state[key])
+        return adapters[key].merge(state, tensor, held_boxes(key, tensor)) if key in adapters else tensor
+
+    def exported(names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The engine's own export of these names, gathering only the inputs of a few at a time."""
+        state, groups = read(), defaultdict(list)
+        for name in names:
+            groups[layout.origins[name].inputs].append(name)
+        for keys, group in groups.items():
+            given = {key: whole(state, owners[key]) for key in inputs if owners[key] in keys}
+            while True:
+                try:
+                    tensors = export(dict(given))
+                    break
+                except KeyError as missing:  # It exports some tensors only together.
+                    if (key := missing.args[0]) in given or key not in inputs:
+                        raise
+                    given[key] = whole(state, owners[key])
+            yield from ((name, tensors[name]) for name in group)
+
+    def derive(_: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        state = read() if adapters else {}
+        for key, adapter in adapters.items():
+            yield DERIVED + key, adapter.merge(state, local_tensor(key, state[key]), held[key])
+        if untraced:
+            yield from ((EXPORTED + name, tensor) for name, tensor in exported(untraced))
+
+    collectives = ["gathering LoRA adapters"] * bool(adapters) + [f"gathering {listing(untraced)}"] * bool(untraced)
+    return Binding(engine, layout, read, derive, tuple(collectives))
+
+
+def bind_plain(model: StateDict | torch.nn.Module, dtype: torch.dtype | None, keep_fp32: Collection[str]) -> Binding:
+    """Bind a model's floating-point tensors under their own names. `keep_fp32` holds name patterns."""
+    everything = read_state(model)
+    state = float_tensors(everything)
+    if skipped := [name for name in everything if name not in state]:
+        logger.warning("Not publishing entries that are not floating-point tensors: %s", listing(skipped))
+    return bind_state_dict("torch", lambda: float_tensors(read_state(model)), dtype, fp32_keys(state, keep_fp32))
+
+
+def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    """Collective for a DTensor: the whole tensor."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def fp32_keys(state: Mapping[str, object], patterns: Collection[str]) -> list[str]:
+    """The keys that match a pattern and, in a model that is mostly narrower than fp32, its fp32 tensors."""
+    tensors = float_tensors(state)
+    narrow = sum(tensor.numel() * (1 if tensor.element_size() < 4 else -1) for tensor in tensors.values()) > 0
+    return [
+        key
+        for key, tensor in tensors.items()
+        if tensor.dtype == torch.float32 and (narrow or any(fnmatchcase(key, pattern) for pattern in patterns))
+    ]
