@@ -1,0 +1,106 @@
+"""One worker's view of the control plane."""
+
+import socket
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from mx_plugins.protocol import refit_pb2 as pb
+from mx_plugins.protocol.rpc import CONTROL, Client, Code, RpcError
+
+WORKER_TTL = 90
+LEASE_TTL = 30
+HEARTBEAT = 5.0
+"""Seconds between renewals of registrations, leases and followers' reports."""
+CALL_TIMEOUT = 10.0
+
+
+class Control:
+    """The calls that trainers and readers make, as a worker with a fresh id."""
+
+    def __init__(self, address: str, model_name: str, role: pb.Role, label: str) -> None:
+        self.address, self.model_name, self._role = address, model_name, role
+        self.worker_id = f"{label}@{socket.gethostname()}-{uuid.uuid4().hex[:12]}"
+        self._client = Client(CONTROL, address)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def register(self, timeout: float = CALL_TIMEOUT, *, wait_for_peer: bool = False) -> None:
+        worker = pb.Worker(worker_id=self.worker_id, role=self._role, model_name=self.model_name)
+        self._client.call("RegisterWorker", timeout, wait_for_peer=wait_for_peer, worker=worker, ttl_seconds=WORKER_TTL)
+
+    def create_version(self, uid: str, key: str, slots: Sequence[str], timeout: float = CALL_TIMEOUT) -> None:
+        self._client.call(
+            "CreateWeightVersion",
+            timeout,
+            uid=uid,
+            model_name=self.model_name,
+            idempotency_key=key,
+            payload_format=pb.FULL_TENSOR,
+            expected_source_slots=slots,
+            state=pb.STAGING,
+        )
+
+    def version(self, uid: str, timeout: float = CALL_TIMEOUT) -> pb.Version | None:
+        reply = self._unless_missing("GetWeightVersion", timeout, uid=uid)
+        return reply.version if isinstance(reply, pb.VersionReply) else None
+
+    def retire(self, uid: str, timeout: float = CALL_TIMEOUT) -> None:
+        """Turn a version RELEASING: it takes no new lease, and those it has stay valid."""
+        self._unless_missing("DeleteWeightVersion", timeout, uid=uid)
+
+    def create_shard(self, shard: pb.Shard, timeout: float = CALL_TIMEOUT) -> bool:
+        """Returns whether the version is now READY."""
+        return bool(self._as_worker("CreateWeightVersionShard", timeout, shard=shard).version.state == pb.READY)
+
+    def shards(self, uid: str, timeout: float = CALL_TIMEOUT) -> Sequence[pb.Shard]:
+        reply = self._unless_missing("ListWeightVersionShards", timeout, version_id=uid)
+        return reply.shards if isinstance(reply, pb.ListShardsReply) else ()
+
+    def delete_shard(self, uid: str, slot_id: str, worker_id: str, timeout: float = CALL_TIMEOUT) -> bool | None:
+        """True if deleted, which proves that the version has no lease; False if refused; None if there is none."""
+        fields: dict[str, Any] = {"version_id": uid, "source_slot_id": slot_id, "worker_id": worker_id}
+        try:
+            return True if self._unless_missing("DeleteWeightVersionShard", timeout, **fields) else None
+        except RpcError as error:
+            if error.code is Code.FAILED_PRECONDITION:
+                return False
+            raise
+
+    def lease(self, uid: str, timeout: float = CALL_TIMEOUT) -> pb.Lease | None:
+        """Take or renew this worker's lease. None if the version is gone, or not READY and not already leased."""
+        fields: dict[str, Any] = {"version_id": uid, "worker_id": self.worker_id, "ttl_seconds": LEASE_TTL}
+        try:
+            return self._as_worker("RegisterVersionLease", timeout, **fields).lease
+        except RpcError as error:
+            if error.code in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
+                return None
+            raise
+
+    def release(self, lease: pb.Lease, timeout: float = CALL_TIMEOUT) -> bool:
+        """Returns whether the lease was still alive."""
+        fields: dict[str, Any] = {
+            "version_id": lease.version_id,
+            "lease_id": lease.lease_id,
+            "worker_id": self.worker_id,
+        }
+        return bool(self._client.call("DeleteVersionLease", timeout, **fields).deleted)
+
+    def _unless_missing(self, method: str, timeout: float, **fields: Any) -> object:
+        try:
+            return self._client.call(method, timeout, **fields)
+        except RpcError as error:
+            if error.code is Code.NOT_FOUND:
+                return None
+            raise
+
+    def _as_worker(self, method: str, timeout: float, **fields: Any) -> Any:
+        """Make a call that needs a live registration, renewing it if the call is refused."""
+        try:
+            return self._client.call(method, timeout, **fields)
+        except RpcError as error:
+            if error.code is not Code.FAILED_PRECONDITION:
+                raise
+        self.register(timeout)
+        return self._client.call(method, timeout, **fields)

@@ -1,0 +1,122 @@
+"""gRPC clients and servers, built from the service descriptors."""
+
+import socket
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeAlias
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from mx_plugins.errors import ConfigError, MxError
+from mx_plugins.protocol import refit_pb2, run_pb2
+from mx_plugins.protocol.address import join_address
+
+Code: TypeAlias = grpc.StatusCode
+MAX_MESSAGE_BYTES = 100 << 20
+"""The most that ModelExpress's own reader accepts."""
+
+_OPTIONS = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+_CLIENT_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    # Find a peer soon after it starts, whatever other channels in this process have seen of it.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
+
+
+class Service(NamedTuple):
+    descriptor: ServiceDescriptor
+    wire_name: str
+    title: str
+
+
+_REFIT = refit_pb2.DESCRIPTOR.services_by_name
+CONTROL = Service(_REFIT["RefitService"], "model_express.refit.RefitService", "the control plane")
+MANIFESTS = Service(_REFIT["RefitWorkerService"], "model_express.refit.RefitWorkerService", "the trainer rank")
+RUN = Service(run_pb2.DESCRIPTOR.services_by_name["RunService"], "mx_plugins.run.RunService", "the trainer's rank 0")
+
+
+class RpcError(MxError):
+    """A failed call. Raised in a handler, it is what the caller gets."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Client:
+    """A connection to one service."""
+
+    def __init__(self, service: Service, address: str) -> None:
+        self.address, self._title = address, service.title
+        self._channel = grpc.insecure_channel(f"dns:///{address}", _CLIENT_OPTIONS)
+        self._methods = {
+            method.name: (
+                GetMessageClass(method.input_type),
+                self._channel.unary_unary(
+                    f"/{service.wire_name}/{method.name}",
+                    GetMessageClass(method.input_type).SerializeToString,
+                    GetMessageClass(method.output_type).FromString,
+                ),
+            )
+            for method in service.descriptor.methods
+        }
+
+    def call(self, method: str, timeout: float, *, wait_for_peer: bool = False, **fields: object) -> Any:
+        """Send a request with these fields and return the reply."""
+        request, send = self._methods[method]
+        try:
+            return send(request(**fields), timeout=timeout, wait_for_ready=wait_for_peer)
+        except grpc.RpcError as error:
+            message = f"{method} to {self._title} at {self.address} failed with {error.code().name}: {error.details()}"
+            raise RpcError(error.code(), message) from None
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class Server:
+    """Serves objects that have one method per call, taking the request and returning the reply."""
+
+    def __init__(self, host: str, port: int, services: Mapping[Service, object]) -> None:
+        # Threads start on demand. Long polls hold one each, so the cap is on waiting readers and ranks.
+        self._pool = ThreadPoolExecutor(4096, "mx-rpc")
+        # gRPC's default would let two jobs share a port without either noticing.
+        self._server = grpc.server(self._pool, options=[*_OPTIONS, ("grpc.so_reuseport", 0)])
+        for service, servicer in services.items():
+            handlers = {
+                method.name: grpc.unary_unary_rpc_method_handler(
+                    _handler(getattr(servicer, method.name)),
+                    GetMessageClass(method.input_type).FromString,
+                    GetMessageClass(method.output_type).SerializeToString,
+                )
+                for method in service.descriptor.methods
+            }
+            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.wire_name, handlers)])
+        try:
+            # A plain socket says why binding fails, which gRPC only logs.
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+            self.address = join_address(host, self._server.add_insecure_port(join_address(host, port)))
+        except (OSError, OverflowError, RuntimeError) as error:
+            raise ConfigError(f"cannot listen on {join_address(host, port)}: {error}") from None
+        self._server.start()
+
+    def close(self) -> None:
+        self._server.stop(grace=1).wait()
+        self._pool.shutdown()
+
+
+def _handler(method: Callable[[Any], Message]) -> Callable[[Message, grpc.ServicerContext], Message]:
+    def handle(request: Message, context: grpc.ServicerContext) -> Message:
+        try:
+            return method(request)
+        except RpcError as error:
+            context.abort(error.code, str(error))
+            raise
+
+    return handle
