@@ -1,0 +1,1 @@
+"""The publication core, shared by both engines and the plain API."""

@@ -1,0 +1,171 @@
+"""One rank's share of a run: the services that bind starts, and their orderly end."""
+
+import logging
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from typing import Any
+
+import torch.distributed as dist
+
+from mx_plugins.config import PublishConfig
+from mx_plugins.errors import ConfigError, MxError, WaitTimeout, listing
+from mx_plugins.layout.replicas import Offer, Share, divide
+from mx_plugins.layout.source import Binding
+from mx_plugins.protocol import refit_pb2, run_pb2, runs
+from mx_plugins.protocol.address import DEFAULT_ADDRESS, local_host, named_server
+from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, Control
+from mx_plugins.protocol.rpc import MANIFESTS, RUN, Client, RpcError, Server, Service
+from mx_plugins.protocol.server import ControlServer
+from mx_plugins.protocol.timing import LONG_POLL, Deadline, Heartbeat
+from mx_plugins.publish.board import Board
+from mx_plugins.publish.lifecycle import Lifecycle
+from mx_plugins.publish.ranks import Ranks
+from mx_plugins.publish.slot import Slot
+from mx_plugins.publish.staging import Staging
+
+logger = logging.getLogger(__name__)
+
+_STILL_LEASED: list[Staging] = []
+"""Memory that a reader may still be copying from after a rank has left. Reusing it could tear that read."""
+
+
+class Node:
+    """Constructing it is collective, and fails on all ranks or none. Only rank 0 has a board and a lifecycle."""
+
+    def __init__(self, config: PublishConfig, group: dist.ProcessGroup | None, binding: Callable[[], Binding]) -> None:
+        self.config, self.model_name = config, str(config.model_name)
+        self._named = named_server(config.server_url)
+        self.address = self._named or DEFAULT_ADDRESS
+        self.host = local_host(self.address)
+        self.slot: Slot | None = None
+        self.board: Board | None = None
+        self.lifecycle: Lifecycle | None = None
+        self._released = 0
+        with ExitStack() as self._open:
+            self.ranks = Ranks(group, self.host, config.timeout)
+            self._open.callback(self.ranks.close)
+            self.ranks.lead(self._host_control_plane, None)
+            share = self.ranks.exchange(lambda: self._offer(binding), tuple[dict[str, Any], Offer], self._divide, Share)
+            self.run_id, endpoint = self.ranks.exchange(
+                lambda: self._serve(share), tuple[str | None, str], self._announce, tuple[str, str]
+            )
+            self._leader = Client(RUN, endpoint)
+            self._open.callback(self._leader.close)
+            self.heartbeat = Heartbeat(self._beat, min(HEARTBEAT, config.timeout / 4))
+            self._open.callback(self.heartbeat.stop)
+            self._open = self._open.pop_all()
+
+    def _host_control_plane(self) -> None:
+        if self._named is None:
+            try:
+                self._open.enter_context(ControlServer())
+            except ConfigError as error:
+                raise ConfigError(
+                    f"{error}. If a control plane runs there, share it with server_url={DEFAULT_ADDRESS}; "
+                    "otherwise start one with `mx-plugins serve --port PORT` and set server_url to it"
+                ) from None
+
+    def _offer(self, binding: Callable[[], Binding]) -> tuple[dict[str, Any], Offer]:
+        self.binding = binding()
+        return asdict(self.config) | {"server_url": self._named is None}, Offer.of(self.binding.layout)
+
+    def _divide(self, offers: list[tuple[dict[str, Any], Offer]]) -> list[Share]:
+        for rank, (settings, _) in enumerate(offers):
+            if differing := [name for name, value in settings.items() if value != offers[0][0][name]]:
+                raise ConfigError(f"rank {rank} and rank 0 have different settings for {listing(differing)}")
+        self.division = divide(self.binding.engine, [offer for _, offer in offers], self.config.replicas == "mirror")
+        return self.division.shares
+
+    def _serve(self, share: Share) -> tuple[str | None, str]:
+        layout = self.binding.layout
+        self.staging = Staging(
+            self.binding, [layout.sources[index].clip(box) for index, box in share.parts], self.config
+        )
+        self._control = Control(self.address, self.model_name, refit_pb2.TRAINER, f"rank{self.ranks.rank}")
+        self._open.callback(self._control.close)
+        try:
+            self._control.register(self.config.timeout, wait_for_peer=True)
+        except RpcError as error:
+            raise WaitTimeout(
+                f"waited {self.config.timeout:g} s for a control plane at {self.address}: {error}"
+            ) from None
+        services: dict[Service, object] = {}
+        if share.slot_id is not None:
+            services[MANIFESTS] = self.slot = Slot(share, layout.shapes, self.staging, self._control, self.host)
+            self._open.callback(self.slot.close)
+        if self.ranks.rank == 0:
+            services[RUN] = self.board = Board(uuid.uuid4().hex[:12])
+        if services:
+            self._server = Server(self.host, 0, services)
+            self._open.callback(self._server.close)
+        if self.board:
+            self._open.callback(self.board.close)
+        if self.slot:
+            self.slot.open(self._server.address)
+        return share.slot_id, self._control.worker_id
+
+    def _announce(self, workers: list[tuple[str | None, str]]) -> list[tuple[str, str]]:
+        assert self.board
+        by_slot = {slot: (rank, worker) for rank, (slot, worker) in reversed(list(enumerate(workers))) if slot}
+        self.lifecycle = Lifecycle(self._control, self.board, self._server.address, by_slot, len(self.staging.arenas))
+        logger.info(
+            "Publishing %r at %s: %d tensors, %.1f MB, %d slots",
+            *(self.model_name, self.address, self.division.tensors, self.division.nbytes / 1e6, len(by_slot)),
+        )
+        return [(self.board.run_id, self._server.address)] * len(workers)
+
+    def _beat(self) -> None:
+        self._control.register()
+        if self.lifecycle:
+            self.lifecycle.maintain(self.config.timeout)
+
+    def settle(self, number: int, error: str = "") -> None:
+        """Tell rank 0 that a version is READY, or why it never will be. Its heartbeat makes up for a lost call."""
+        error = error and f"rank {self.ranks.rank}: {error}"
+        request = run_pb2.SettleRequest(run_id=self.run_id, number=number, error=error)
+        with suppress(RpcError):
+            if self.board:
+                self.board.Settle(request)
+            else:
+                self._leader.call("Settle", CALL_TIMEOUT, run_id=self.run_id, number=number, error=error)
+
+    def outcome(self, number: int, deadline: Deadline, *, freed: bool) -> str:
+        """Wait until a version is settled, or freed. Returns why it failed, if it did."""
+        for _ in deadline.attempts():
+            wait = deadline.left(LONG_POLL)
+            reply = self._leader.call(
+                "Outcome", wait + CALL_TIMEOUT, run_id=self.run_id, number=number, freed=freed, wait_seconds=wait
+            )
+            if reply.reached:
+                return str(reply.error)
+        version_id = runs.version_id(self.model_name, self.run_id, number)
+        who = "rank 0 and the readers to release" if freed else "the other ranks to stage"
+        if self.lifecycle and not freed:
+            who = f"ranks {listing(self.lifecycle.missing_ranks(version_id))} to stage"
+        raise WaitTimeout(f"waited {deadline.seconds:g} s for {who} {version_id}")
+
+    def release(self, number: int) -> None:
+        if self.lifecycle:
+            self.lifecycle.free([number], Deadline(self.config.timeout))
+        elif self.config.staging == "in_place":
+            self.outcome(number, Deadline(self.config.timeout + LONG_POLL), freed=True)
+        self._released = max(self._released, number)
+
+    def released(self, number: int) -> bool:
+        return self._released >= number
+
+    def leave(self, *, orderly: bool) -> None:
+        """Retire what this rank serves and stop its services. If `orderly`, all ranks do so before rank 0 stops."""
+        # The caller may overwrite live weights as soon as this returns, so their readers must finish first.
+        patience = self.config.timeout if self.config.staging == "in_place" and not orderly else 0
+        if self.lifecycle:
+            with suppress(MxError):
+                self.lifecycle.close()
+        if self.slot and not self.slot.withdraw(Deadline(patience)):
+            _STILL_LEASED.append(self.staging)
+        self.lifecycle = self.slot = None
+        with self._open:
+            if orderly:
+                self.ranks.together(lambda: None)

@@ -1,0 +1,268 @@
+"""The publisher: every rank's way to turn its live weights into versions."""
+
+import logging
+import operator
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+
+from mx_plugins.config import PublishConfig
+from mx_plugins.errors import ConfigError, MxError, PublishError, WaitTimeout, describe, listing
+from mx_plugins.layout.source import Binding
+from mx_plugins.layout.state_dict import bind_plain
+from mx_plugins.protocol import runs
+from mx_plugins.protocol.rpc import RpcError
+from mx_plugins.protocol.timing import Deadline
+from mx_plugins.publish.lifecycle import Busy
+from mx_plugins.publish.node import Node
+from mx_plugins.publish.ranks import CollectiveError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Stats:
+    """This rank's counts so far."""
+
+    version: int = 0
+    """The number of the last version started."""
+    skips: int = 0
+    failures: int = 0
+    """Versions that were started and never turned READY, and publishes that could not start one."""
+    bytes: int = 0
+    """What this rank serves of each version."""
+    blocked_seconds: float = 0.0
+    """How long the last publish kept the calling thread, not counting waits for `max_lag_steps`."""
+
+
+class Decision(NamedTuple):
+    """What rank 0 tells the others at each publish."""
+
+    number: int = 0
+    """Of the version to stage; 0 for none."""
+    buffer: int = 0
+    skipped: str = ""
+    failures: int = 0
+    """Of earlier versions, since the last decision."""
+    last_failure: str = ""
+
+
+class Publication:
+    """One version, on its way to READY. `version_id` is None if publishing is disabled."""
+
+    def __init__(
+        self, step: int, node: Node | None = None, number: int = 0, staged: Future[None] | None = None
+    ) -> None:
+        self.step, self._node, self._number, self._staged = step, node, number, staged
+        self.version_id = runs.version_id(node.model_name, node.run_id, number) if node else None
+        self._ready = False
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until the version has turned READY. Raises `PublishError` if it never will."""
+        if self._node is None or self._staged is None or self._ready:
+            return
+        deadline = Deadline(self._node.config.timeout if timeout is None else timeout)
+        with suppress(TimeoutError):
+            self._staged.result(deadline.left())
+        if error := self._node.outcome(self._number, deadline, freed=False):
+            raise PublishError(f"{self.version_id} was abandoned: {error}")
+        self._ready = True
+
+    def release(self) -> None:
+        """Retire the version and wait for its readers to finish. Call it on every rank.
+
+        Under `staging="in_place"` the weights may change once this returns. Otherwise it is optional.
+        """
+        if self._node is not None:
+            self._node.release(self._number)
+
+
+class Publisher:
+    """Publishes the weights that the ranks of `process_group` hold: by default all ranks, or this process alone.
+
+    `bind`, `publish` and `close` are collective: every rank calls them, in the same order.
+    """
+
+    def __init__(self, config: PublishConfig, process_group: dist.ProcessGroup | None = None) -> None:
+        self.config = replace(config)  # Checks fields that were assigned after construction.
+        if self.config.enabled and self.config.model_name is None:
+            raise ConfigError("model_name must be set: it is the name that readers ask for")
+        self.stats = Stats()
+        self.last_decision = Decision()
+        self._group = process_group
+        self._node: Node | None = None
+        self._bound = False
+        self._background = ThreadPoolExecutor(1, "mx-publish")
+        self._unreleased = 0
+
+    def bind(
+        self, tensors: Mapping[str, torch.Tensor] | torch.nn.Module, *, keep_fp32: Collection[str] = ()
+    ) -> str | None:
+        """Say what to publish, once. Returns this rank's slot id, or None if it has nothing to serve.
+
+        A module's state dict is read again at every publish, which also follows tensors that are replaced.
+        `keep_fp32` holds name patterns, such as `"*.expert_bias"`, of fp32 tensors that `dtype` must not round.
+        """
+        dtype = getattr(torch, self.config.dtype) if self.config.dtype else None
+        patterns = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
+        return self.attach(lambda: bind_plain(tensors, dtype, patterns))
+
+    def attach(self, binding: Callable[[], Binding]) -> str | None:
+        """`bind`, for engine hooks. An error in `binding` on any rank is raised on all."""
+        if self._bound:
+            raise MxError("this publisher is already bound; make a new one to publish other tensors")
+        if self.config.enabled:
+            self._node = Node(self.config, self._group, binding)
+        self._bound = True
+        slot = self._node and self._node.slot
+        self.stats.bytes = slot.nbytes if slot else 0
+        return slot.slot_id if slot else None
+
+    def publish(self, step: int) -> Publication:
+        """Publish the weights as they are now. On return they may change, except under `staging="in_place"`.
+
+        Waits while readers hold every buffer, and for readers if `max_lag_steps` is set.
+        """
+        publication = self.snapshot(step, wait=True)
+        self.pace(step)
+        return publication or Publication(step)
+
+    def snapshot(self, step: int, *, wait: bool, once: bool = False) -> Publication | None:
+        """`publish` without the wait for readers. Returns None if it was skipped; `last_decision` says why.
+
+        Without `wait` it is skipped when no buffer is free; with `once`, when this step is already published.
+        """
+        if not self.config.enabled:
+            return None
+        node, step, started = self._live_node(), operator.index(step), time.perf_counter()
+        if self._unreleased and not node.released(self._unreleased):
+            raise MxError("staging=in_place serves the live weights: call release() on the last publication first")
+        live, failure = None, None
+        try:
+            live = node.staging.read_live()
+        except Exception as error:
+            failure = error
+        self.last_decision = Decision()
+        try:
+            decision = node.ranks.lead(lambda: self._decide(node, step, wait, once, failure), Decision)
+        except MxError:
+            self.stats.failures += 1
+            raise
+        self.last_decision = decision
+        self.stats.failures += decision.failures
+        self.stats.skips += bool(decision.skipped)
+        if not decision.number:
+            return None
+        self.stats.version = decision.number
+        if node.slot:
+            self._background.submit(node.slot.vacate, decision.buffer)
+        try:
+            finish = node.staging.snapshot(decision.buffer, live)
+        except CollectiveError:
+            raise
+        except Exception as error:
+            failure = failure or error
+        if failure is not None:
+            self._background.submit(node.settle, decision.number, describe(failure))
+            raise failure
+        self.stats.blocked_seconds = time.perf_counter() - started
+        if node.lifecycle and node.lifecycle.last:
+            node.lifecycle.last.trainer_seconds = self.stats.blocked_seconds
+        self._unreleased = decision.number if self.config.staging == "in_place" else 0
+        return Publication(step, node, decision.number, self._background.submit(_complete, node, decision, finish))
+
+    def _decide(self, node: Node, step: int, wait: bool, once: bool, failure: Exception | None) -> Decision:
+        assert node.lifecycle and node.board
+        if failure is not None:
+            raise failure
+        deadline, last, decision = Deadline(self.config.timeout), node.lifecycle.last, Decision()
+        if once and last and last.step == step:
+            node.lifecycle.wait_until_settled(deadline)
+        try:
+            if not (once and last and last.step == step and not last.error):
+                version, buffer = node.lifecycle.start(step, deadline) if wait else node.lifecycle.start_now(step)
+                decision = Decision(version.number, buffer)
+        except Busy as reason:
+            node.heartbeat.hurry()
+            decision = Decision(skipped=str(reason)[:800])
+        if failed := node.board.take_failures():
+            message = f"step {failed[-1].step} was not published: {failed[-1].error}"
+            return decision._replace(failures=len(failed), last_failure=message[:800])
+        return decision
+
+    def pace(self, step: int) -> None:
+        """Wait until readers are within `max_lag_steps` of `step`, if that is set."""
+        lag = self.config.max_lag_steps
+        if not self.config.enabled or lag is None:
+            return
+        node = self._live_node()
+
+        def wait() -> None:
+            assert node.board
+            node.board.wait_for_readers(step - lag, Deadline(self.config.timeout))
+
+        node.ranks.lead(wait, None)
+
+    def _live_node(self) -> Node:
+        if self._node is None:
+            raise MxError("this publisher is closed" if self._bound else "call bind before publish")
+        return self._node
+
+    def close(self) -> None:
+        """Let followers install the last version and readers finish, then retire everything and stop serving."""
+        node = self._node
+        try:
+            if node is not None:
+                self._background.shutdown()
+                node.ranks.together(lambda: None)
+                node.ranks.lead(lambda: self._drain(node), None)
+                node.leave(orderly=True)
+        finally:
+            self.abort()
+
+    def _drain(self, node: Node) -> None:
+        assert node.lifecycle and node.board
+        deadline = Deadline(self.config.timeout)
+        node.heartbeat.hurry()
+        node.lifecycle.wait_until_settled(deadline)
+        if late := node.board.end(deadline):
+            logger.warning("Closing after %g s, before %s had the last version", deadline.seconds, listing(late))
+        try:
+            node.lifecycle.free(None, deadline)
+        except (WaitTimeout, RpcError) as error:
+            logger.warning("Closing with versions still in use: %s", error)
+
+    def abort(self) -> None:
+        """Stop serving at once, without the other ranks. Readers get an error or a whole version, never a mix."""
+        node, self._node, self._bound = self._node, None, True
+        self._background.shutdown(cancel_futures=True)
+        if node is not None:
+            node.leave(orderly=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is None:
+            self.close()
+        else:
+            self.abort()
+
+
+def _complete(node: Node, decision: Decision, finish: Callable[[], None]) -> None:
+    """The background half of a publish."""
+    try:
+        finish()
+        if node.slot and node.slot.offer(
+            runs.version_id(node.model_name, node.run_id, decision.number), decision.buffer
+        ):
+            node.settle(decision.number)
+    except Exception as error:
+        node.settle(decision.number, describe(error))

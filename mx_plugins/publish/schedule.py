@@ -1,0 +1,99 @@
+"""When a training job publishes. Both engines' hooks forward their events here."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+from mx_plugins.config import PublishConfig
+from mx_plugins.errors import ConfigError, PublishError, describe
+from mx_plugins.layout.source import Binding
+from mx_plugins.publish.publisher import Publication, Publisher
+from mx_plugins.publish.ranks import CollectiveError
+
+logger = logging.getLogger(__name__)
+
+WARNING_INTERVAL = 60.0
+
+
+def check_hook_settings(config: PublishConfig) -> None:
+    if config.enabled and config.staging == "in_place" and config.max_lag_steps != 0:
+        raise ConfigError(
+            "staging=in_place serves the live weights, so the trainer must wait for its readers: set max_lag_steps=0"
+        )
+
+
+class Schedule:
+    """Every method but `metrics` and `abort` is collective. Steps count completed optimizer updates."""
+
+    def __init__(self, config: PublishConfig) -> None:
+        self.publisher = Publisher(config)
+        self.config = self.publisher.config
+        check_hook_settings(self.config)
+        self._owed = False
+        self._last: Publication | None = None
+        self._last_warning = -math.inf
+
+    def start(self, binding: Callable[[], Binding], step: int) -> None:
+        """Bind, and publish the fresh or resumed weights."""
+        self.publisher.attach(binding)
+        self._advance(step, due=True, wait=True)
+
+    def after_step(self, step: int) -> None:
+        every = self.config.every_n_steps
+        due = self._owed or (every > 0 and step % every == 0)
+        self._advance(step, due=due, wait=self.config.max_lag_steps is not None)
+
+    def after_checkpoint(self, step: int) -> None:
+        if self.config.on_checkpoint:
+            self._publish(step, wait=True, once=True)
+
+    def finish(self, step: int) -> None:
+        """Publish the final weights, and let followers install them."""
+        with self.publisher:
+            publication = self._publish(step, wait=True, once=True) or self._last
+            try:
+                if publication is not None:
+                    publication.wait()
+            except PublishError as error:
+                self._fail(error)
+
+    def metrics(self) -> dict[str, float]:
+        """For the engine's own loggers."""
+        return {f"mx/{name}": value for name, value in asdict(self.publisher.stats).items()}
+
+    def abort(self) -> None:
+        self.publisher.abort()
+
+    def _advance(self, step: int, *, due: bool, wait: bool) -> None:
+        self._last = self._publish(step, wait=wait, once=False) if due else None
+        self.publisher.pace(step)
+        if self._last is not None and self.config.staging == "in_place":
+            self._last.release()
+
+    def _publish(self, step: int, *, wait: bool, once: bool) -> Publication | None:
+        publication = None
+        try:
+            publication = self.publisher.snapshot(step, wait=wait, once=once)
+        except CollectiveError:
+            raise
+        except Exception as error:
+            self._fail(error)
+        decision = self.publisher.last_decision
+        self._owed = bool(decision.skipped)
+        if decision.skipped:
+            self._warn(f"Skipped publishing step {step}: {decision.skipped}")
+        if decision.failures:
+            self._fail(PublishError(decision.last_failure))
+        return publication
+
+    def _fail(self, error: Exception) -> None:
+        if self.config.on_error == "raise":
+            raise error
+        self._warn(f"Publishing failed, and training goes on: {describe(error)}")
+
+    def _warn(self, message: str) -> None:
+        if time.monotonic() - self._last_warning > WARNING_INTERVAL:
+            self._last_warning, stats = time.monotonic(), self.publisher.stats
+            logger.warning("%s (%d skipped and %d failed so far)", message, stats.skips, stats.failures)

@@ -1,0 +1,1 @@
+"""Reading versions: finding them, planning the reads and installing the result."""

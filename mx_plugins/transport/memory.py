@@ -1,0 +1,84 @@
+"""Flat arenas to register with the transport, and batched copies in and out of them."""
+
+import contextlib
+import mmap
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+ALIGNMENT = 16
+"""Of each box in an arena, in bytes: enough for every dtype and for vector loads."""
+CPU = torch.device("cpu")
+
+
+def memory_kind(device: torch.device) -> Literal["DRAM", "VRAM"]:
+    return "VRAM" if device.type == "cuda" else "DRAM"
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+def allocate(nbytes: int, device: torch.device, *, pinned: bool = False) -> torch.Tensor:
+    """Zeroed bytes, in an allocation of their own."""
+    nbytes = aligned(max(nbytes, 1))
+    if device.type == "cuda":
+        return torch.as_tensor(_DeviceMemory(nbytes, device), device=device).zero_()
+    # Huge pages make NIXL's reads between processes about half again as fast, and the first touch eight times.
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # A kernel built without them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(pages, np.uint8)
+    if pinned:  # torch's pinned allocator would round the size up to a power of two.
+        _cuda("cudaHostRegister", array.ctypes.data, nbytes, 1)
+        weakref.finalize(array, _cuda, "cudaHostUnregister", array.ctypes.data).atexit = False
+    return torch.from_numpy(array)
+
+
+def typed(arena: torch.Tensor, start: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
+    """A flat view of `numel` elements from byte `start` of an arena."""
+    return arena[start : start + numel * dtype.itemsize].view(dtype)
+
+
+class _DeviceMemory:
+    """Plain `cudaMalloc` memory. Peers cannot map what torch allocates under `expandable_segments`."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+            (address,) = _cuda("cudaMalloc", nbytes)
+        self.__cuda_array_interface__ = {
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (int(address), False),
+            "version": 2,
+        }
+        weakref.finalize(self, _cuda, "cudaFree", address).atexit = False
+
+
+def _cuda(function: str, *args: object) -> list[Any]:
+    from cuda.bindings import runtime  # Comes with torch's CUDA builds.
+
+    status, *results = getattr(runtime, function)(*args)
+    if status != runtime.cudaError_t.cudaSuccess:
+        raise RuntimeError(f"{function}{args} failed with {status.name}")
+    return results
+
+
+@torch.inference_mode()
+def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Copy each second tensor into the first, casting. On CUDA the copies are only enqueued, in a few launches."""
+    batches: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in pairs:
+        # One odd pair would send a whole batch down torch's launch-per-tensor path.
+        kind = source.dtype, source.device, source.is_contiguous(), target.dtype, target.device, target.is_contiguous()
+        targets, sources = batches[kind]
+        targets.append(target)
+        sources.append(source)
+    for targets, sources in batches.values():
+        to_pinned = sources[0].is_cuda and targets[0].is_contiguous() and targets[0].is_pinned()
+        torch._foreach_copy_(targets, sources, non_blocking=to_pinned)

@@ -1,0 +1,200 @@
+"""NIXL agents: one that serves a rank's memory, and a team of them that reads from many ranks at once.
+
+This is the only module that touches NIXL. It uses the bindings under NIXL's Python class, because that class
+hard-codes a progress thread that spins a whole core.
+"""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from nixl import _bindings as nixl
+
+from mx_plugins.errors import MxError, PullError, describe
+from mx_plugins.protocol.address import is_loopback
+from mx_plugins.protocol.timing import Deadline
+from mx_plugins.transport.memory import memory_kind
+
+_SEGMENTS = {"DRAM": nixl.DRAM_SEG, "VRAM": nixl.VRAM_SEG}
+_MOST_LANES = 4
+_LANE_BYTES = 4 << 20
+"""Less than this is not worth another thread."""
+
+
+def network_devices(host: str) -> str:
+    """The interface that has this address and, off loopback, every RDMA port. `UCX_NET_DEVICES` overrides it."""
+    if chosen := os.environ.get("UCX_NET_DEVICES"):
+        return chosen
+    faces = [name for name, own in psutil.net_if_addrs().items() if any(each.address == host for each in own)]
+    ports = [] if is_loopback(host) else sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
+    return ",".join(
+        [face.partition(":")[0] for face in faces[:1]] + [f"{port.parts[-3]}:{port.name}" for port in ports]
+    )
+
+
+class Agent:
+    """One NIXL agent with a fresh name. A serving one answers peers from a thread that sleeps while idle."""
+
+    def __init__(self, host: str, *, serving: bool) -> None:
+        self.name = f"mx-{uuid.uuid4().hex[:16]}"
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = serving, 100_000
+        self.native = nixl.nixlAgent(self.name, config)
+        # UCX listens on every device that it is allowed to use. Its own syntax for several cannot pass through
+        # NIXL's comma-separated options, so the choice goes by way of its environment variable.
+        devices, before = network_devices(host), os.environ.get("UCX_NET_DEVICES")
+        os.environ["UCX_NET_DEVICES"] = devices
+        try:
+            self.native.createBackend("UCX", {})
+        except nixl.nixlBackendError as error:
+            raise MxError(f"NIXL could not start UCX on the network devices {devices!r}: {error}") from None
+        finally:
+            if before is None:
+                del os.environ["UCX_NET_DEVICES"]
+
+    def register(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
+        """Register the storage of these tensors. Returns what `deregister` takes."""
+        regions: dict[str, set[tuple[int, int, int, str]]] = {}
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            region = (storage.data_ptr(), storage.nbytes(), tensor.device.index or 0, "")
+            regions.setdefault(memory_kind(tensor.device), set()).add(region)
+        lists = [nixl.nixlRegDList(_SEGMENTS[kind], sorted(each)) for kind, each in regions.items()]
+        for each in lists:
+            self.native.registerMem(each, [])
+        return lists
+
+    def deregister(self, lists: list[Any]) -> None:
+        for each in lists:
+            self.native.deregisterMem(each, [])
+
+    def metadata(self) -> bytes:
+        """What a peer needs to read the memory registered so far."""
+        return bytes(self.native.getLocalMD())
+
+    def close(self) -> None:
+        self.native = None
+
+
+class Batch(NamedTuple):
+    """Reads from one peer's device to one of ours."""
+
+    peer: str
+    peer_metadata: bytes
+    peer_memory: str
+    peer_device: int
+    device: torch.device
+    spans: np.ndarray
+    """Rows of remote address, local address and length."""
+
+
+class ReadError(PullError):
+    def __init__(self, peer: str, reason: str) -> None:
+        super().__init__(reason)
+        self.peer = peer
+
+
+Transfer = list[list[tuple[str, int]]]
+"""For each lane, its prepared requests and their peers."""
+
+
+class Reader:
+    """Between processes of one host a read is a copy made by the reading thread, so it is spread over lanes."""
+
+    def __init__(self, host: str, *, cuda: bool) -> None:
+        count = 1 if cuda else min(len(os.sched_getaffinity(0)), _MOST_LANES)
+        self._lanes = [Agent(host, serving=False) for _ in range(count)]
+        self._pool = ThreadPoolExecutor(count, "mx-read")
+        self._connected: set[tuple[int, str]] = set()
+        self._prepared: dict[int, Transfer] = {}
+
+    def register(self, tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
+        return [lane.register(tensors) for lane in self._lanes]
+
+    def deregister(self, registration: list[list[Any]]) -> None:
+        for lane, lists in zip(self._lanes, registration, strict=True):
+            lane.deregister(lists)
+
+    def prepare(self, batches: Sequence[Batch]) -> Transfer:
+        """Give each lane an equal stretch of all the bytes."""
+        total, at = sum(int(batch.spans[:, 2].sum()) for batch in batches), 0
+        share = max(-(-total // len(self._lanes)), _LANE_BYTES)
+        transfer: Transfer = [[] for _ in self._lanes]
+        self._prepared[id(transfer)] = transfer
+        for batch in batches:
+            ends = at + batch.spans[:, 2].cumsum()
+            starts, at = ends - batch.spans[:, 2], int(ends[-1])
+            for lane, requests in enumerate(transfer):
+                low, high = np.maximum(starts, lane * share), np.minimum(ends, (lane + 1) * share)
+                spans = np.column_stack([batch.spans[:, :2] + (low - starts)[:, None], high - low])[low < high]
+                if len(spans):
+                    requests.append((batch.peer, self._request(lane, batch, spans)))
+        return transfer
+
+    def _request(self, lane: int, batch: Batch, spans: np.ndarray) -> int:
+        def descriptors(memory: str, column: int, device: int) -> object:
+            rows = np.column_stack([spans[:, column], spans[:, 2], np.full(len(spans), device)])
+            return nixl.nixlXferDList(_SEGMENTS[memory], np.ascontiguousarray(rows, np.uint64))
+
+        native = self._lanes[lane].native
+        try:
+            if (lane, batch.peer) not in self._connected:
+                native.loadRemoteMD(batch.peer_metadata)
+                self._connected.add((lane, batch.peer))
+            local = descriptors(memory_kind(batch.device), 1, batch.device.index or 0)
+            remote = descriptors(batch.peer_memory, 0, batch.peer_device)
+            return int(native.createXferReq(nixl.NIXL_READ, local, remote, batch.peer, "", []))
+        except Exception as error:  # NIXL's errors have no base class of their own.
+            raise ReadError(batch.peer, describe(error)) from None
+
+    def read(self, transfer: Transfer, deadline: Deadline) -> None:
+        """After an error, reads may still be in flight: close this reader."""
+        jobs = [(lane, requests) for lane, requests in zip(self._lanes, transfer, strict=True) if requests]
+        others = [self._pool.submit(_read, *job, deadline) for job in jobs[1:]]
+        try:
+            for job in jobs[:1]:
+                _read(*job, deadline)
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
+
+    def release(self, transfer: Transfer) -> None:
+        del self._prepared[id(transfer)]
+        for lane, requests in zip(self._lanes, transfer, strict=True):
+            for _, request in requests:
+                with contextlib.suppress(Exception):  # A request to a dead peer may refuse; the agent goes next.
+                    lane.native.releaseXferReq(request)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        for transfer in list(self._prepared.values()):
+            self.release(transfer)
+        for lane in self._lanes:
+            lane.close()
+
+
+def _read(lane: Agent, requests: list[tuple[str, int]], deadline: Deadline) -> None:
+    def unfinished(action: Any, requests: list[tuple[str, int]]) -> list[tuple[str, int]]:
+        left = []
+        for peer, request in requests:
+            try:
+                if action(request) != nixl.NIXL_SUCCESS:
+                    left.append((peer, request))
+            except Exception as error:
+                raise ReadError(peer, describe(error)) from None
+        return left
+
+    requests = unfinished(lane.native.postXferReq, requests)
+    while requests := unfinished(lane.native.getXferStatus, requests):
+        if not deadline.left():
+            raise ReadError(requests[0][0], f"it did not finish sending within {deadline.seconds:g} s")
+        time.sleep(0)

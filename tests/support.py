@@ -1,0 +1,146 @@
+"""Helpers shared by the tests."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import closing, contextmanager, suppress
+
+import torch
+
+from mx_plugins import PublishConfig, Publisher, Subscriber, WaitTimeout
+from mx_plugins.protocol import refit_pb2 as pb
+from mx_plugins.protocol import runs
+from mx_plugins.protocol.control import Control
+from mx_plugins.protocol.rpc import MANIFESTS, Client
+from mx_plugins.testing.launch import torchrun_command
+from mx_plugins.testing.tiny import TinyJob, differences, load_export
+
+
+def publisher(url, **settings):
+    return Publisher(PublishConfig(**{"model_name": "m", "server_url": url, "timeout": 30} | settings))
+
+
+def control(url, model_name="m"):
+    return closing(Control(url, model_name, pb.GENERATOR, "test"))
+
+
+@contextmanager
+def leased(url, version_id):
+    """A lease as ModelExpress's own reader takes it: without a word to rank 0."""
+    with control(url) as client:
+        lease = client.lease(version_id)
+        assert lease is not None
+        try:
+            yield client
+        finally:
+            client.release(lease)
+
+
+def raw_manifest(shard):
+    with closing(Client(MANIFESTS, shard.manifest_endpoint)) as client:
+        fields = {"version_id": shard.version_id, "source_slot_id": shard.source_slot_id}
+        return client.call("GetWeightVersionShardManifest", 5, **fields).manifest
+
+
+def manifests(url, version_id):
+    with control(url) as client:
+        return [json.loads(raw_manifest(shard)) for shard in client.shards(version_id)]
+
+
+def published_steps(url, model_name="m"):
+    """The step of every version that the model's newest run created."""
+    with control(url, model_name) as client:
+        run = runs.newest_run(client)
+        versions = (client.version(runs.version_id(model_name, run.run_id, n)) for n in itertools.count(1))
+        return [runs.parse_version_key(version.idempotency_key)[2] for version in itertools.takewhile(bool, versions)]
+
+
+def follow_until(done, url, model_name="m"):
+    """Follow a job until `done()`, and return each version by step."""
+    versions = {}
+    with Subscriber(model_name, url) as subscriber:
+        while not done():
+            with suppress(WaitTimeout):
+                for weights in subscriber.follow(timeout=0.5):
+                    versions[weights.step] = weights
+    return versions
+
+
+def follow_job(job, url):
+    versions = follow_until(job.done, url)
+    job.result()
+    return versions
+
+
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert actual[name].dtype == tensor.dtype, name
+        assert torch.equal(actual[name].cpu(), tensor.cpu()), name
+
+
+TITAN_RECIPE = ("--module", "mx_plugins.testing.torchtitan.recipe", "--config", "tiny")
+
+
+def train_titan(folder, *arguments):
+    import torchtitan
+    from torchtitan.train import main
+
+    os.chdir(folder)
+    sys.argv[1:] = [*TITAN_RECIPE, *arguments]
+    main()
+    return torchtitan.__version__
+
+
+def on_policy(url, **settings):
+    """Settings under which a follower sees every step."""
+    return {"model_name": "m", "server_url": url, "max_lag_steps": 0, "on_error": "raise", "timeout": 120} | settings
+
+
+def assert_exported(versions, folder, steps):
+    """Each step is bit-equal to the engine's own export, and training moved the weights between them."""
+    exports = [load_export(folder, step) for step in steps]
+    for step, export in zip(steps, exports, strict=True):
+        assert export and differences(versions[step].tensors, export) == []
+    for earlier, later in itertools.pairwise(steps):
+        assert differences(versions[earlier].tensors, versions[later].tensors)
+
+
+def torchrun(ranks, folder, url, *arguments):
+    """Run a job under the real torchrun, and return the versions that it published."""
+    with open(folder / "log.txt", "w") as log:
+        job = subprocess.Popen(torchrun_command(ranks, *arguments), cwd=folder, stdout=log, stderr=log)
+        try:
+            versions = follow_until(lambda: job.poll() is not None, url)
+        finally:
+            job.terminate()
+    assert job.wait() == 0, (folder / "log.txt").read_text()[-6000:]
+    return versions
+
+
+def train_megatron(folder, prepare=None):
+    """Returns what the plugin's binding communicates for at each publish."""
+    from mx_plugins.megatron import callback
+    from mx_plugins.testing.megatron import recipe
+
+    os.chdir(folder)
+    cfg, bindings, bind_model = recipe.tiny(), [], callback.bind_model
+    callback.bind_model = lambda *args: bindings.append(bind_model(*args)) or bindings[-1]
+    if prepare:
+        prepare(cfg)
+    recipe.train(cfg)
+    return bindings and bindings[0].collectives
+
+
+def pretrained(folder):
+    """A tiny Hugging Face checkpoint."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    TinyJob().write(folder)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder / "assets")).save_pretrained(folder / "base")
+    for file in (folder / "assets").glob("tokenizer*"):
+        shutil.copy(file, folder / "base")
+    return str(folder / "base")
