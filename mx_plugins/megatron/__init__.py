@@ -1,0 +1,21 @@
+"""Publishing from Megatron-Bridge: `enable` and `PublishCallback` for a recipe, or `bind` for your own loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.bridge import AutoBridge
+
+from mx_plugins.megatron.callback import PublishCallback
+from mx_plugins.megatron.container import enable
+from mx_plugins.megatron.model import bind_model
+from mx_plugins.publish.publisher import Publisher
+
+__all__ = ["PublishCallback", "bind", "enable"]
+
+
+def bind(publisher: Publisher, bridge: AutoBridge, model: Sequence[Any], optimizer: Any = None) -> str | None:
+    """Collective: `publisher.bind` for this rank's model chunks, under the names of `bridge`'s Hugging Face model.
+
+    Pass the optimizer if there is one. Under `overlap_param_gather` it knows which weights are fresh after a step.
+    """
+    return publisher.attach(lambda: bind_model(bridge, model, optimizer, publisher.config, after_step=lambda: True))
