@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, LayoutError, MxError, PublishError, PullError, WaitTimeout
+from mx_plugins.errors import ConfigError, LayoutError, MismatchError, MxError, PublishError, PullError, WaitTimeout
 
 if TYPE_CHECKING:
     from mx_plugins.publish.publisher import Publication, Publisher
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ConfigError",
     "LayoutError",
+    "MismatchError",
     "MxError",
     "Publication",
     "PublishConfig",

@@ -30,8 +30,11 @@ class PublishConfig:
     replicas: Literal["split", "mirror"] = "split"
     buffers: Annotated[int, msgspec.Meta(ge=1, le=16)] = 2
     max_lag_steps: _Count | None = None
+    rollout_tp: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
     on_error: Literal["continue", "raise"] = "continue"
     timeout: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 300.0
+    verify: bool = False
+    audit: bool = True
 
     def __new__(cls, **settings: Any) -> Self:
         cls.check_names(settings)

@@ -20,6 +20,10 @@ class PublishError(MxError):
     """One version could not be published. Later ones may succeed."""
 
 
+class MismatchError(MxError):
+    """The replica audit or `verify` found weights that are not what they should be."""
+
+
 class PullError(MxError):
     """One version could not be read."""
 

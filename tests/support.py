@@ -6,7 +6,9 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import closing, contextmanager, suppress
+from types import SimpleNamespace
 
 import torch
 
@@ -86,9 +88,10 @@ TITAN_RECIPE = ("--module", "mx_plugins.testing.torchtitan.recipe", "--config", 
 
 
 def train_titan(folder, *arguments):
-    import torchtitan
+    import torchtitan.trainer
     from torchtitan.train import main
 
+    torchtitan.trainer.time = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})  # It idles 2 s at the end.
     os.chdir(folder)
     sys.argv[1:] = [*TITAN_RECIPE, *arguments]
     main()

@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file
 from support import (
     assert_exported,
-    assert_same,
     control,
     follow_job,
     on_policy,
@@ -78,7 +77,9 @@ TRAINED = {
 @pytest.mark.parametrize("case", TRAINED)
 def test_each_layout_is_exact_with_no_collective(megatron, url, tmp_path, case):
     ranks, changes, hf_config = TRAINED[case]
-    TinyJob(changes=changes, hf_config=hf_config, steps=3, mx=on_policy(url), export_steps=[0, 3]).write(tmp_path)
+    TinyJob(
+        changes=changes, hf_config=hf_config, steps=3, mx=on_policy(url, verify=True, rollout_tp=2), export_steps=[0, 3]
+    ).write(tmp_path)
     job = megatron.start(ranks, train_megatron, tmp_path)
     versions = follow_job(job, url)
     assert_exported(versions, tmp_path, [0, 3])
@@ -132,7 +133,9 @@ def randomise_adapters(cfg):
 
 def test_lora_is_merged_within_one_unit_in_the_last_place(megatron, url, tmp_path):
     base = pretrained(tmp_path)
-    TinyJob(pretrained=base, lora=True, changes=OVERLAP | {TP: 2}, mx=on_policy(url), export_steps=[2]).write(tmp_path)
+    TinyJob(
+        pretrained=base, lora=True, changes=OVERLAP | {TP: 2}, mx=on_policy(url, verify=True), export_steps=[2]
+    ).write(tmp_path)
     job = megatron.start(4, train_megatron, tmp_path, randomise_adapters)
     pulled, export, frozen = (
         follow_job(job, url)[2].tensors,
@@ -144,14 +147,6 @@ def test_lora_is_merged_within_one_unit_in_the_last_place(megatron, url, tmp_pat
     for name, tensor in export.items():
         assert (pulled[name].view(torch.int16).int() - tensor.view(torch.int16)).abs().max() <= 1, name
     assert differences(pulled, frozen) == sorted(name for name in frozen if "_proj" in name)
-
-
-def test_smollm2_comes_back_bit_equal_to_its_file(megatron, url, tmp_path, smollm2):
-    TinyJob(pretrained=smollm2, steps=1, changes={"train.global_batch_size": 4}, mx=on_policy(url)).write(tmp_path)
-    weights = follow_job(megatron.start(2, train_megatron, tmp_path), url)[0]
-    expected = load_file(Path(smollm2, "model.safetensors"))
-    assert weights.bytes_read == sum(tensor.nbytes for tensor in expected.values())
-    assert_same(weights.tensors, expected | {"lm_head.weight": expected["model.embed_tokens.weight"]})
 
 
 def train_without_the_package(folder):

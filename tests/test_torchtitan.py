@@ -42,6 +42,7 @@ def test_eight_ranks_under_torchrun_are_exact_and_train_the_same(titan_launchers
     assert len(set(load_losses(on)["losses-7.txt"])) == 3
 
 
+@pytest.mark.parametrize("titan", ["0.5.0"], indirect=True)  # The recipe tests cover 0.4.0.
 def test_smollm2_comes_back_bit_equal_to_its_file(titan, url, tmp_path, smollm2):
     TinyJob(pretrained=smollm2, steps=1, mx=on_policy(url, every_n_steps=1)).write(tmp_path)
     weights = follow_job(titan.start(2, train_titan, tmp_path), url)[0]

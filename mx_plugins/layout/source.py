@@ -1,12 +1,12 @@
 """Sources: the boxes of Hugging Face tensors that this rank can fill, derived from a traced export."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
-from mx_plugins.errors import LayoutError
+from mx_plugins.errors import ConfigError, LayoutError
 from mx_plugins.layout.box import Box, Shape, row_major_strides
 from mx_plugins.layout.piece import ZERO, Piece, Step, join, narrow, rows_of
 from mx_plugins.layout.trace import Origin, Traced
@@ -53,6 +53,25 @@ class Source(NamedTuple):
                 pieces = narrow(pieces, dim, start, start + size, to=start)
         return self._replace(box=box, pieces=tuple(pieces))
 
+    def tiles(self, shape: Shape, count: int) -> Iterator["Source"]:
+        """This source, cut where the tensor's input dimension divides into `count` equal tiles.
+
+        That is the dimension along which the local tensor is contiguous: the last, unless the export transposes.
+        """
+        walks = {
+            dim
+            for piece in self.pieces
+            for dim, axis in enumerate(piece.axes)
+            if axis.loops[-1:] and axis.loops[-1][1] == 1
+        }
+        dim = max(walks, default=len(shape) - 1)
+        width, rest = divmod(shape[dim], count)
+        if rest:
+            raise ConfigError(f"rollout_tp={count} does not divide the {shape[dim]} input columns of {self.name}")
+        start, stop = self.box.offset[dim], self.box.offset[dim] + self.box.shape[dim]
+        for edge in range(start - start % width, stop, width):
+            yield self.clip(self.box.with_range(dim, max(edge, start), min(edge + width, stop)))
+
     def copies(self, at: int = 0) -> Iterator[Copy]:
         """The copies that lay the box out in row-major order, from element `at` of the destination."""
         strides = row_major_strides(self.box.shape)
@@ -84,6 +103,15 @@ class Layout:
     @property
     def untraced(self) -> dict[str, Origin]:
         return {name: origin for name, origin in self.origins.items() if origin.untraced}
+
+    def tile(self, keys: Set[str], count: int) -> None:
+        """Cut the matrices exported from these row-parallel inputs into column tiles, one for each reader rank."""
+        names = {name for name, origin in self.origins.items() if count > 1 and origin.inputs & keys}
+        self.sources = [
+            tile
+            for source in self.sources
+            for tile in (source.tiles(self.shapes[source.name], count) if source.name in names else [source])
+        ]
 
     def tie(self, name: str, key: str) -> None:
         """List `name` as an alias of the tensor exported from `key`, unless the export lists it itself.
@@ -136,20 +164,3 @@ def _coalesce(sources: list[Source]) -> list[Source]:
             for row in rows_of(sources, dim, lambda source: source.box)
         ]
     return sources
-
-
-@dataclass
-class Binding:
-    """All that the publication core needs to know of a model on one rank."""
-
-    engine: str
-    layout: Layout
-    live: Callable[[], Mapping[str, torch.Tensor]]
-    """The tensors that pieces read in place, by key. Called at every publish, and never communicates."""
-    derive: Callable[[Collection[str]], Iterable[tuple[str, torch.Tensor]]] = lambda keys: ()
-    """Makes the other tensors that pieces read, one at a time, and may skip those not among the given keys.
-
-    Every rank runs it to its end at every publish, before `live` tensors are read, so it may communicate.
-    """
-    collectives: tuple[str, ...] = ()
-    """What `derive` communicates for, in words."""

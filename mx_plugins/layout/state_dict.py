@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from mx_plugins.errors import LayoutError, listing
+from mx_plugins.config import PublishConfig
+from mx_plugins.errors import ConfigError, LayoutError, listing
+from mx_plugins.layout.binding import Binding, Replica
 from mx_plugins.layout.lora import merge_adapter
 from mx_plugins.layout.shards import Held, held_boxes, local_tensor, shard_pieces
-from mx_plugins.layout.source import DERIVED, EXPORTED, Binding, lay_out
+from mx_plugins.layout.source import DERIVED, EXPORTED, lay_out
 from mx_plugins.layout.trace import Traced
 
 logger = logging.getLogger(__name__)
@@ -66,6 +68,7 @@ def bind_state_dict(
     keep_fp32: Collection[str],
     export: Export = dict,
     adapters: Mapping[str, Adapter] = {},
+    replica_group: Callable[[torch.Tensor], str] = lambda tensor: "",
 ) -> Binding:
     """Bind what `export` makes of the state dict that `read` gives.
 
@@ -112,17 +115,49 @@ def bind_state_dict(
         if untraced:
             yield from ((EXPORTED + name, tensor) for name, tensor in exported(untraced))
 
+    def replicas() -> Iterator[Replica]:
+        for key, tensor in read().items():
+            if owners[key] == key:
+                yield Replica(key, str([box for box, _ in held[key]]), replica_group(tensor), local_tensor(key, tensor))
+
     collectives = ["gathering LoRA adapters"] * bool(adapters) + [f"gathering {listing(untraced)}"] * bool(untraced)
-    return Binding(engine, layout, read, derive, tuple(collectives))
+    return Binding(
+        engine=engine,
+        layout=layout,
+        live=read,
+        derive=derive,
+        collectives=tuple(collectives),
+        replicas=replicas,
+        reference=lambda: exported(layout.origins),
+        merged={name for name, origin in layout.origins.items() if origin.inputs & adapters.keys()},
+    )
 
 
-def bind_plain(model: StateDict | torch.nn.Module, dtype: torch.dtype | None, keep_fp32: Collection[str]) -> Binding:
-    """Bind a model's floating-point tensors under their own names. `keep_fp32` holds name patterns."""
+def bind_plain(
+    model: StateDict | torch.nn.Module, config: PublishConfig, keep_fp32: Collection[str], row_parallel: Collection[str]
+) -> Binding:
+    """Bind a model's floating-point tensors under their own names. The last two arguments hold name patterns."""
     everything = read_state(model)
     state = float_tensors(everything)
     if skipped := [name for name in everything if name not in state]:
         logger.warning("Not publishing entries that are not floating-point tensors: %s", listing(skipped))
-    return bind_state_dict("torch", lambda: float_tensors(read_state(model)), dtype, fp32_keys(state, keep_fp32))
+    dtype = getattr(torch, config.dtype) if config.dtype else None
+    binding = bind_state_dict("torch", lambda: float_tensors(read_state(model)), dtype, fp32_keys(state, keep_fp32))
+    if config.rollout_tp > 1:
+        plan = getattr(getattr(model, "config", None), "base_model_tp_plan", None) or {}
+        patterns = row_parallel or [f"*{layer}.weight" for layer, style in plan.items() if "rowwise" in style]
+        if not patterns:
+            raise ConfigError(
+                "rollout_tp needs the row-parallel weights: bind a transformers model, or pass row_parallel="
+            )
+        binding.layout.tile(
+            {key for key in state if state[key].ndim > 1 and _matches(key, patterns)}, config.rollout_tp
+        )
+    return binding
+
+
+def _matches(key: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in ([patterns] if isinstance(patterns, str) else patterns))
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
@@ -135,7 +170,5 @@ def fp32_keys(state: Mapping[str, object], patterns: Collection[str]) -> list[st
     tensors = float_tensors(state)
     narrow = sum(tensor.numel() * (1 if tensor.element_size() < 4 else -1) for tensor in tensors.values()) > 0
     return [
-        key
-        for key, tensor in tensors.items()
-        if tensor.dtype == torch.float32 and (narrow or any(fnmatchcase(key, pattern) for pattern in patterns))
+        key for key, tensor in tensors.items() if tensor.dtype == torch.float32 and (narrow or _matches(key, patterns))
     ]

@@ -1,6 +1,9 @@
 """Bridge's training events, forwarded to the schedule."""
 
+import logging
+
 from megatron.bridge.training.callbacks import Callback, CallbackContext
+from megatron.bridge.training.utils.log_utils import warning_filter
 
 from mx_plugins.errors import ConfigError
 from mx_plugins.megatron.container import Section
@@ -25,6 +28,9 @@ class PublishCallback(Callback):
         self._schedule, self._after_step, cfg.mx_started = None, False, True
         if not cfg.mx.enabled:
             return
+        for name in list(logging.root.manager.loggerDict):
+            if name.startswith("mx_plugins"):  # By default Bridge silences every warning, failed publishes included.
+                logging.getLogger(name).removeFilter(warning_filter)
         settings, bridge = cfg.mx_resolve()
         self._schedule = Schedule(settings)
         self._schedule.start(

@@ -8,10 +8,12 @@ import torch
 from megatron.bridge import AutoBridge
 from megatron.bridge.models.conversion.utils import unwrap_model
 from megatron.bridge.training.train import force_param_sync
+from megatron.core.distributed.fsdp.src.megatron_fsdp import MegatronFSDP
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import listing
-from mx_plugins.layout.source import DERIVED, EXPORTED, Binding, Layout, lay_out
+from mx_plugins.layout.binding import Binding, Replica, is_row_parallel
+from mx_plugins.layout.source import DERIVED, EXPORTED, Layout, lay_out
 from mx_plugins.layout.trace import LocalGather, Traced
 from mx_plugins.megatron.parameters import Parameter, Ranges, fresh_ranges
 
@@ -25,6 +27,7 @@ class _Export:
     def __init__(self, bridge: AutoBridge, chunks: list[Any]) -> None:
         # Each access makes a new model bridge, which would have to exchange parameter names again.
         self._bridge, self._hf, self._chunks = bridge._model_bridge, bridge.hf_pretrained, chunks
+        self._show_shards()
         modules = unwrap_model(chunks)
         self._params_dtype = modules[0].config.params_dtype
         self._tied = self._bridge._share_embeddings_and_output_weights(modules[0])
@@ -43,6 +46,17 @@ class _Export:
         }
         self.makers: dict[str, str] = {}
         """For each exported name, the parameter whose task gave it."""
+
+    def _show_shards(self) -> None:
+        """Between steps, Megatron-FSDP's modules hold parameters whose storage is freed."""
+        for chunk in self._chunks:
+            if isinstance(wrapper := getattr(chunk, "module", None), MegatronFSDP):
+                wrapper._replace_param_with_distributed_if_needed()
+
+    def everything(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Collective over all ranks: what `export_hf_weights` gives."""
+        self._show_shards()
+        return self._bridge.stream_weights_megatron_to_hf(self._chunks, self._hf, cpu=False, show_progress=False)
 
     def _stream(self, tasks: list[Any]) -> Iterator[tuple[str, torch.Tensor]]:
         return self._bridge.stream_weights_megatron_to_hf(
@@ -97,6 +111,7 @@ class _Export:
 
     def gather(self, names: Collection[str], layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
         """Collective: the real export of these names, a few tensors at a time."""
+        self._show_shards()
         keys = {key for name in names for key in (*layout.origins[name].inputs, self.makers.get(name))}
         chosen = [parameter for key, parameter in self.parameters.items() if key in keys]
         tasks = [
@@ -119,12 +134,26 @@ def bind_model(
     # With an overlapped gather, each rank publishes the range that it has just updated. Failing that, it must sync.
     ranges = fresh_ranges(optimizer) if lazy and config.replicas == "split" and not derived else None
     layout = export.trace(config.dtype, ranges)
+    rows = {each.key for each in parameters if is_row_parallel(each.task.megatron_module) and each.tensor().ndim > 1}
+    layout.tile(rows, config.rollout_tp)
     untraced = layout.untraced
     sync = lazy and (ranges is None or bool(untraced))
 
-    def derive(wanted: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        if sync and after_step():
+    def force_sync() -> None:
+        if lazy and after_step():
             force_param_sync(chunks, optimizer=optimizer)
+
+    def replicas() -> Iterator[Replica]:
+        force_sync()
+        return (replica for parameter in parameters for replica in parameter.replicas())
+
+    def reference() -> Iterator[tuple[str, torch.Tensor]]:
+        force_sync()
+        return export.everything()
+
+    def derive(wanted: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        if sync:
+            force_sync()
         for parameter in derived:
             if (tensor := parameter.derive(DERIVED + parameter.key in wanted)) is not None:
                 yield DERIVED + parameter.key, tensor
@@ -136,10 +165,14 @@ def bind_model(
         "gathering LoRA adapters": any(parameter.adapter is not None for parameter in derived),
         f"gathering {listing(untraced)}": bool(untraced),
     }
+    adapted = {parameter.key for parameter in derived if parameter.adapter is not None}
     return Binding(
-        "megatron",
-        layout,
-        lambda: {parameter.key: parameter.tensor() for parameter in parameters if not parameter.quantised},
-        derive,
-        tuple(name for name, needed in collectives.items() if needed),
+        engine="megatron",
+        layout=layout,
+        live=lambda: {parameter.key: parameter.tensor() for parameter in parameters if not parameter.quantised},
+        derive=derive,
+        collectives=tuple(name for name, needed in collectives.items() if needed),
+        replicas=replicas,
+        reference=reference,
+        merged={name for name, origin in layout.origins.items() if origin.inputs & adapted},
     )

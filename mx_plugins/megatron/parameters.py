@@ -1,6 +1,6 @@
 """Where the values of one Megatron parameter are: in place, in an FSDP shard, quantised, or behind an adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer
 from torch.distributed.tensor import DTensor
 
 from mx_plugins.errors import LayoutError
+from mx_plugins.layout.binding import Replica
 from mx_plugins.layout.box import Box
 from mx_plugins.layout.lora import merge_adapter
 from mx_plugins.layout.piece import Piece
@@ -105,6 +106,20 @@ class Parameter:
         if factors is None:
             return weight
         return merge_adapter(weight, held_boxes(self.key, weight), *factors, self.adapter.alpha / self.adapter.dim)
+
+    def replicas(self) -> Iterator[Replica]:
+        """The weight and its adapter's matrices. Under FSDP a partition is what this rank's shard covers."""
+        mapping, weight = self.task.mapping, self.tensor()
+        place = f"tp {mapping.tp_rank} ep {mapping.ep_rank if mapping.is_expert else 0}"
+        tensors = {self.key: weight}
+        for name, factor in self.adapter.named_parameters() if self.adapter is not None else ():
+            tensors[f"{self.key.partition('.to_wrap')[0]}.adapter.{name}"] = factor
+        for name, tensor in tensors.items():
+            split = mapping.is_expert or getattr(tensor, "tensor_model_parallel", False)
+            part = place * split + str([piece.box for piece in self.pieces(None)] if self.sharded else "")
+            group = place if isinstance(tensor, torch.nn.Parameter) else f"buffer on {dist.get_rank()}"
+            values = mapping.maybe_dequantize(tensor) if is_float8tensor(tensor) else local_tensor(name, tensor)
+            yield Replica(name, part, group, values)
 
     def _factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """B and A, each gathered along the dimensions in which it is smaller than the local weight needs."""

@@ -5,14 +5,15 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from rich.filesize import decimal
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, MxError, WaitTimeout, listing
+from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.replicas import Offer, Share, divide
-from mx_plugins.layout.source import Binding
 from mx_plugins.protocol import refit_pb2, run_pb2, runs
 from mx_plugins.protocol.address import DEFAULT_ADDRESS, local_host, named_server
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, Control
@@ -29,6 +30,14 @@ logger = logging.getLogger(__name__)
 
 _STILL_LEASED: list[Staging] = []
 """Memory that a reader may still be copying from after a rank has left. Reusing it could tear that read."""
+
+
+class _Report(NamedTuple):
+    slot_id: str | None
+    worker_id: str
+    staged: int
+    transport: str
+    collectives: tuple[str, ...]
 
 
 class Node:
@@ -49,7 +58,7 @@ class Node:
             self.ranks.lead(self._host_control_plane, None)
             share = self.ranks.exchange(lambda: self._offer(binding), tuple[dict[str, Any], Offer], self._divide, Share)
             self.run_id, endpoint = self.ranks.exchange(
-                lambda: self._serve(share), tuple[str | None, str], self._announce, tuple[str, str]
+                lambda: self._serve(share), _Report, self._announce, tuple[str, str]
             )
             self._leader = Client(RUN, endpoint)
             self._open.callback(self._leader.close)
@@ -78,7 +87,7 @@ class Node:
         self.division = divide(self.binding.engine, [offer for _, offer in offers], self.config.replicas == "mirror")
         return self.division.shares
 
-    def _serve(self, share: Share) -> tuple[str | None, str]:
+    def _serve(self, share: Share) -> _Report:
         layout = self.binding.layout
         self.staging = Staging(
             self.binding, [layout.sources[index].clip(box) for index, box in share.parts], self.config
@@ -104,17 +113,25 @@ class Node:
             self._open.callback(self.board.close)
         if self.slot:
             self.slot.open(self._server.address)
-        return share.slot_id, self._control.worker_id
+        transport = self.slot.transport if self.slot else ""
+        return _Report(share.slot_id, self._control.worker_id, self.staging.nbytes, transport, self.binding.collectives)
 
-    def _announce(self, workers: list[tuple[str | None, str]]) -> list[tuple[str, str]]:
+    def _announce(self, reports: list[_Report]) -> list[tuple[str, str]]:
         assert self.board
-        by_slot = {slot: (rank, worker) for rank, (slot, worker) in reversed(list(enumerate(workers))) if slot}
-        self.lifecycle = Lifecycle(self._control, self.board, self._server.address, by_slot, len(self.staging.arenas))
-        logger.info(
-            "Publishing %r at %s: %d tensors, %.1f MB, %d slots",
-            *(self.model_name, self.address, self.division.tensors, self.division.nbytes / 1e6, len(by_slot)),
-        )
-        return [(self.board.run_id, self._server.address)] * len(workers)
+        by_slot = {each.slot_id: (rank, each.worker_id) for rank, each in enumerate(reports) if each.slot_id}
+        buffers = len(self.staging.arenas)
+        self.lifecycle = Lifecycle(self._control, self.board, self._server.address, by_slot, buffers)
+        lines = [
+            f"Publishing {self.model_name!r}: {self.division.tensors} tensors, {decimal(self.division.nbytes)}, "
+            f"{len(by_slot)} slots",
+            f"staging: {self.config.staging}, up to {buffers} x {decimal(max(each.staged for each in reports))} a rank",
+            f"transport: {listing(sorted({each.transport for each in reports} - {''}))}",
+            f"readers connect to: {self.address}" + " (hosted by rank 0)" * (self._named is None),
+        ]
+        if collectives := dict.fromkeys(name for each in reports for name in each.collectives):
+            lines.append(f"each publish communicates for: {'; '.join(collectives)}")
+        logger.info("\n  ".join(lines))
+        return [(self.board.run_id, self._server.address)] * len(reports)
 
     def _beat(self) -> None:
         self._control.register()

@@ -15,11 +15,12 @@ import torch.distributed as dist
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, MxError, PublishError, WaitTimeout, describe, listing
-from mx_plugins.layout.source import Binding
+from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.state_dict import bind_plain
 from mx_plugins.protocol import runs
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline
+from mx_plugins.publish import checks
 from mx_plugins.publish.lifecycle import Busy
 from mx_plugins.publish.node import Node
 from mx_plugins.publish.ranks import CollectiveError
@@ -101,18 +102,22 @@ class Publisher:
         self._bound = False
         self._background = ThreadPoolExecutor(1, "mx-publish")
         self._unreleased = 0
+        self._checked = False
 
     def bind(
-        self, tensors: Mapping[str, torch.Tensor] | torch.nn.Module, *, keep_fp32: Collection[str] = ()
+        self,
+        tensors: Mapping[str, torch.Tensor] | torch.nn.Module,
+        *,
+        keep_fp32: Collection[str] = (),
+        row_parallel: Collection[str] = (),
     ) -> str | None:
         """Say what to publish, once. Returns this rank's slot id, or None if it has nothing to serve.
 
         A module's state dict is read again at every publish, which also follows tensors that are replaced.
-        `keep_fp32` holds name patterns, such as `"*.expert_bias"`, of fp32 tensors that `dtype` must not round.
+        `keep_fp32` holds name patterns, such as `"*.expert_bias"`, of fp32 tensors that `dtype` must not round, and
+        `row_parallel` those of the weights that `rollout_tp` tiles, which a `transformers` model knows itself.
         """
-        dtype = getattr(torch, self.config.dtype) if self.config.dtype else None
-        patterns = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
-        return self.attach(lambda: bind_plain(tensors, dtype, patterns))
+        return self.attach(lambda: bind_plain(tensors, self.config, keep_fp32, row_parallel))
 
     def attach(self, binding: Callable[[], Binding]) -> str | None:
         """`bind`, for engine hooks. An error in `binding` on any rank is raised on all."""
@@ -134,10 +139,11 @@ class Publisher:
         self.pace(step)
         return publication or Publication(step)
 
-    def snapshot(self, step: int, *, wait: bool, once: bool = False) -> Publication | None:
+    def snapshot(self, step: int, *, wait: bool, once: bool = False, trained: bool = True) -> Publication | None:
         """`publish` without the wait for readers. Returns None if it was skipped; `last_decision` says why.
 
         Without `wait` it is skipped when no buffer is free; with `once`, when this step is already published.
+        The audit and `verify` wait for the first weights that are `trained`; before that the audit only warns.
         """
         if not self.config.enabled:
             return None
@@ -169,6 +175,10 @@ class Publisher:
             raise
         except Exception as error:
             failure = failure or error
+        try:
+            self._check(node, decision.buffer, trained, failure)
+        except MxError as error:
+            failure = error
         if failure is not None:
             self._background.submit(node.settle, decision.number, describe(failure))
             raise failure
@@ -177,6 +187,17 @@ class Publisher:
             node.lifecycle.last.trainer_seconds = self.stats.blocked_seconds
         self._unreleased = decision.number if self.config.staging == "in_place" else 0
         return Publication(step, node, decision.number, self._background.submit(_complete, node, decision, finish))
+
+    def _check(self, node: Node, buffer: int, trained: bool, failure: Exception | None) -> None:
+        if self._checked or not (self.config.audit or self.config.verify):
+            return
+        # A rank that could not read its tensors must not enter the engine's collectives, so then none does.
+        if node.ranks.exchange(lambda: failure is None, bool, lambda staged: [all(staged)] * len(staged), bool):
+            if self.config.verify and trained:
+                checks.verify(node.ranks, node.binding, node.staging, buffer)
+            if self.config.audit:
+                checks.audit(node.ranks, node.binding, strict=trained)
+            self._checked = trained
 
     def _decide(self, node: Node, step: int, wait: bool, once: bool, failure: Exception | None) -> Decision:
         assert node.lifecycle and node.board
@@ -258,11 +279,11 @@ class Publisher:
 
 def _complete(node: Node, decision: Decision, finish: Callable[[], None]) -> None:
     """The background half of a publish."""
+    version_id = runs.version_id(node.model_name, node.run_id, decision.number)
     try:
-        finish()
-        if node.slot and node.slot.offer(
-            runs.version_id(node.model_name, node.run_id, decision.number), decision.buffer
-        ):
-            node.settle(decision.number)
+        with node.staging.side_stream():
+            finish()
+            if node.slot and node.slot.offer(version_id, decision.buffer):
+                node.settle(decision.number)
     except Exception as error:
         node.settle(decision.number, describe(error))

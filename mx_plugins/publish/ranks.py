@@ -14,13 +14,22 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from mx_plugins.errors import ConfigError, LayoutError, MxError, PublishError, WaitTimeout, describe, listing
+from mx_plugins.errors import (
+    ConfigError,
+    LayoutError,
+    MismatchError,
+    MxError,
+    PublishError,
+    WaitTimeout,
+    describe,
+    listing,
+)
 from mx_plugins.protocol.address import is_loopback
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_ERRORS = {kind.__name__: kind for kind in (ConfigError, LayoutError, PublishError, WaitTimeout)}
+_ERRORS = {kind.__name__: kind for kind in (ConfigError, LayoutError, MismatchError, PublishError, WaitTimeout)}
 _DECISION_BYTES = 8192
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, PublishError, describe
-from mx_plugins.layout.source import Binding
+from mx_plugins.errors import ConfigError, MismatchError, PublishError, describe
+from mx_plugins.layout.binding import Binding
 from mx_plugins.publish.publisher import Publication, Publisher
 from mx_plugins.publish.ranks import CollectiveError
 
@@ -38,6 +38,7 @@ class Schedule:
     def start(self, binding: Callable[[], Binding], step: int) -> None:
         """Bind, and publish the fresh or resumed weights."""
         self.publisher.attach(binding)
+        self._first_step = step
         self._advance(step, due=True, wait=True)
 
     def after_step(self, step: int) -> None:
@@ -75,8 +76,8 @@ class Schedule:
     def _publish(self, step: int, *, wait: bool, once: bool) -> Publication | None:
         publication = None
         try:
-            publication = self.publisher.snapshot(step, wait=wait, once=once)
-        except CollectiveError:
+            publication = self.publisher.snapshot(step, wait=wait, once=once, trained=step != self._first_step)
+        except (CollectiveError, MismatchError):
             raise
         except Exception as error:
             self._fail(error)

@@ -8,6 +8,7 @@ from mx_plugins.layout.replicas import Share
 from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.control import Control
+from mx_plugins.protocol.digest import content_digest, digests_wanted
 from mx_plugins.protocol.rpc import Code, RpcError
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.publish.staging import Staging
@@ -26,7 +27,10 @@ class Slot:
         from mx_plugins.transport.nixl import Agent  # Late, so that a disabled publisher never loads NIXL.
 
         self._agent = Agent(host, serving=True)
+        self._digests = digests_wanted()
         self._agent.register(staging.served)
+        self._metadata = self._agent.metadata()
+        self.transport = self._agent.description
         self._manifests: dict[int, pb.ManifestReply] = {}
         self._versions: dict[int, str] = {}
         """The version whose shard record points at each buffer."""
@@ -36,13 +40,19 @@ class Slot:
         self._endpoint = endpoint
         self._manifests = {buffer: self._describe(buffer) for buffer in range(len(self._staging.arenas))}
 
-    def _describe(self, buffer: int) -> pb.ManifestReply:
+    def _describe(self, buffer: int, *, digests: bool = False) -> pb.ManifestReply:
         device, arena = self._staging.device, self._staging.arenas[buffer]
         shards, dtypes = defaultdict(list), {}
         for source, values in self._staging.boxes(buffer):
             dtypes[source.name] = source.dtype
             shards[source.name].append(
-                manifest.Shard(self._agent.name, device.index or 0, values.data_ptr(), *source.box)
+                manifest.Shard(
+                    self._agent.name,
+                    device.index or 0,
+                    values.data_ptr(),
+                    *source.box,
+                    content_digest(values) if digests else None,
+                )
             )
         owners = {name: name for name in shards} | self._aliases
         self._tensor_count = len(owners)
@@ -55,7 +65,7 @@ class Slot:
                 schema="mx.reshard.shard_table.v1",
                 agent_name=self._agent.name,
                 metadata_endpoint=self._endpoint,
-                agent_metadata=self._agent.metadata(),
+                agent_metadata=self._metadata,
                 tensors=tensors,
                 memory=memory_kind(device),
                 arena=(arena.data_ptr(), arena.data_ptr() + len(arena)),
@@ -76,6 +86,8 @@ class Slot:
 
     def offer(self, version_id: str, buffer: int) -> bool:
         """Record that the buffer holds this slot of a version. Returns whether that made the version READY."""
+        if self._digests:
+            self._manifests[buffer] = self._describe(buffer, digests=True)
         self._versions[buffer] = version_id
         shard = pb.Shard(
             version_id=version_id,

@@ -2,16 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 
 import torch
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import LayoutError, PublishError, describe, listing
+from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.piece import ZERO
 from mx_plugins.layout.shards import local_tensor
-from mx_plugins.layout.source import Binding, Copy, Source
+from mx_plugins.layout.source import Copy, Source
 from mx_plugins.publish.ranks import CollectiveError
 from mx_plugins.transport.memory import CPU, aligned, allocate, copy_all, typed
 
@@ -34,7 +35,7 @@ class Staging:
         for tensor in live.values():
             sizes[tensor.device] += tensor.numel()
         self._gpu = next((device for device in sizes if device.type == "cuda"), None)
-        self._check_stream = torch.cuda.Stream(self._gpu) if self._gpu else None
+        self._side_stream = torch.cuda.Stream(self._gpu) if self._gpu else None
         self.device = CPU if config.staging == "host" or not sizes else sizes.most_common(1)[0][0]
         self._zero = torch.zeros(1, device=self._gpu or CPU)
 
@@ -156,10 +157,17 @@ class Staging:
         def finish() -> None:
             if copied is not None:
                 copied.synchronize()
-            with torch.cuda.stream(self._check_stream) if self._gpu else nullcontext():
-                self._check_finite(buffer)
+            self._check_finite(buffer)
 
         return finish
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        """For background work on the arenas, which must not queue behind training."""
+        return torch.cuda.stream(self._side_stream) if self._gpu else nullcontext()
+
+    def synchronize(self) -> None:
+        if self._gpu:
+            torch.cuda.current_stream(self._gpu).synchronize()
 
     def _pairs(self, buffer: int, tensors: Tensors) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         # Views of the weights are made afresh each time: kept ones would pin storage that the trainer has let go.

@@ -67,7 +67,7 @@ class TinyJob(msgspec.Struct, kw_only=True):
         (folder / "assets/tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
         starts = random.Random(0).choices(range(WORDS), k=2000)
         texts = (" ".join(tokens[token] for token in counting(start, 30)) for start in starts)
-        (folder / "text.json").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+        (folder / "text.txt").write_text("\n".join(texts))
 
     @staticmethod
     def read() -> "TinyJob":

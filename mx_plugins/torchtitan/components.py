@@ -78,7 +78,7 @@ class _ProfilerHooks(Profiler):
         model, job.step = job.parts[0], self._mx_first_step
         adapter = model.state_dict_adapter_cls and model.state_dict_adapter_cls(model.config, job.assets)
         try:
-            job.schedule.start(lambda: bind_model(job.parts, adapter, job.schedule.config.dtype), self._mx_first_step)
+            job.schedule.start(lambda: bind_model(job.parts, adapter, job.schedule.config), self._mx_first_step)
         except BaseException:
             _jobs.pop().schedule.abort()
             raise

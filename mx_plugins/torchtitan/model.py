@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torchtitan.models.common.linear import GroupedLinear
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, LayoutError, listing
-from mx_plugins.layout.source import Binding
+from mx_plugins.layout.binding import Binding, is_row_parallel
 from mx_plugins.layout.state_dict import Adapter, bind_state_dict, fp32_keys, tied_keys
 
 logger = logging.getLogger(__name__)
@@ -33,7 +36,20 @@ def with_defaults(config: PublishConfig, assets: str) -> PublishConfig:
     return replace(config, model_name=config.model_name or Path(assets).absolute().name, dtype=dtype or "bfloat16")
 
 
-def bind_model(parts: Sequence[Any], adapter: Any, dtype: str | None) -> Binding:
+def _sums_columns(module: Any, model: Any) -> bool:
+    """Routed experts have no tensor parallelism here, but readers split their down projections like any other."""
+    down = isinstance(module, GroupedLinear) and module.weight.shape[1:-1] == (model.dim,)
+    return down or is_row_parallel(module)
+
+
+def _replica_group(tensor: torch.Tensor) -> str:
+    if not isinstance(tensor, torch.nn.Parameter):
+        return f"buffer on {dist.get_rank()}"
+    mesh = tensor.device_mesh if isinstance(tensor, DTensor) else None
+    return f"tp {mesh.get_local_rank('tp')}" if mesh and "tp" in (mesh.mesh_dim_names or ()) else ""
+
+
+def bind_model(parts: Sequence[Any], adapter: Any, config: PublishConfig) -> Binding:
     """Bind this rank's pipeline stages through the model's state dict adapter."""
     if adapter is None:
         raise LayoutError(f"{type(parts[0]).__name__} has no state dict adapter, so it has no Hugging Face names")
@@ -44,12 +60,12 @@ def bind_model(parts: Sequence[Any], adapter: Any, dtype: str | None) -> Binding
 
     state = read()
     keys = {id(tensor): key for key, tensor in state.items()}
+    modules = [module for part in parts for module in part.modules()]
     adapters = {
         keys[id(module.weight)]: Adapter(
             keys[id(module.lora_a.weight)], keys[id(module.lora_b.weight)], module._lora_scaling
         )
-        for part in parts
-        for module in part.modules()
+        for module in modules
         if hasattr(module, "lora_a")
     }
     # Parameters are fp32 only as master copies. Buffers and (since 0.5.0) preserved parameters are fp32 in use too.
@@ -59,7 +75,11 @@ def bind_model(parts: Sequence[Any], adapter: Any, dtype: str | None) -> Binding
         for key, tensor in state.items()
         if tensor.dtype == torch.float32 and (id(tensor) in preserved or not isinstance(tensor, torch.nn.Parameter))
     ]
-    binding = bind_state_dict("torchtitan", read, getattr(torch, str(dtype)), keep_fp32, adapter.to_hf, adapters)
+    dtype = getattr(torch, str(config.dtype))
+    binding = bind_state_dict("torchtitan", read, dtype, keep_fp32, adapter.to_hf, adapters, _replica_group)
+    binding.layout.tile(
+        {keys[id(module.weight)] for module in modules if _sums_columns(module, parts[0].config)}, config.rollout_tp
+    )
     owners = tied_keys(state)
     if HEAD in owners and list(owners.values()).count(owners[HEAD]) > 1:
         binding.layout.tie(HEAD, owners[HEAD])

@@ -24,7 +24,7 @@ class EngineHooks(TrainingEngine):
         loaded = super().load_checkpoint(*args, **kwargs)
         if schedule := self.schedule:
             parts, adapter = self.model_parts, self.state_dict_adapter
-            schedule.start(lambda: bind_model(parts, adapter, schedule.config.dtype), self.num_completed_steps)
+            schedule.start(lambda: bind_model(parts, adapter, schedule.config), self.num_completed_steps)
         return loaded
 
     def optim_step(self, *args: Any, **kwargs: Any) -> Any:

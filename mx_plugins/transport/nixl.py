@@ -51,6 +51,7 @@ class Agent:
         # UCX listens on every device that it is allowed to use. Its own syntax for several cannot pass through
         # NIXL's comma-separated options, so the choice goes by way of its environment variable.
         devices, before = network_devices(host), os.environ.get("UCX_NET_DEVICES")
+        self.description = f"NIXL with UCX on {devices}"
         os.environ["UCX_NET_DEVICES"] = devices
         try:
             self.native.createBackend("UCX", {})

@@ -32,31 +32,31 @@ def drop_fusions(model: Any) -> None:
         setattr(model, name, False)
 
 
-def adapt(cfg: ConfigContainer) -> ConfigContainer:
-    """Make a recipe train on this machine."""
+def small(source: str) -> ConfigContainer:
+    """Bridge's common pretraining recipe for a Hugging Face model, on mock data, sized to run on this machine."""
+    cfg, bridge = _pretrain_common(), AutoBridge.from_hf_pretrained(source)
+    cfg.model = bridge.get_model_config()
     if not HAVE_TE:
         drop_fusions(cfg.model)
         cfg.model.transformer_impl, cfg.model.attention_backend = "local", AttnBackend.unfused
-    cfg.dataset.num_workers, cfg.dataset.pin_memory, cfg.dataset.persistent_workers = 0, False, False
-    cfg.checkpoint.async_save = False
     if ON_CPU:
         cfg.dist.distributed_backend, cfg.ddp.average_in_collective = "gloo", False
+    cfg.model.pipeline_dtype = torch.bfloat16
+    cfg.model.seq_length = cfg.dataset.seq_length = SEQUENCE_LENGTH
+    cfg.dataset.num_workers, cfg.dataset.pin_memory, cfg.dataset.persistent_workers = 0, False, False
+    cfg.tokenizer.tokenizer_type, cfg.tokenizer.vocab_size = "NullTokenizer", bridge.hf_pretrained.config.vocab_size
+    cfg.train.train_iters, cfg.train.global_batch_size, cfg.train.micro_batch_size = 10, 8, 2
+    cfg.train.manual_gc, cfg.validation.eval_iters = False, 0
+    cfg.scheduler.lr_warmup_iters, cfg.scheduler.lr_decay_style = 0, "constant"
+    cfg.logger.log_interval, cfg.logger.tensorboard_dir = 1, None
+    cfg.checkpoint.save, cfg.checkpoint.load, cfg.checkpoint.async_save = None, None, False
     return cfg
 
 
 def tiny() -> ConfigContainer:
-    job, cfg = TinyJob.read(), _pretrain_common()
-    bridge = AutoBridge.from_hf_pretrained(job.pretrained or "assets")
-    cfg.model = bridge.get_model_config()
-    adapt(cfg)
-    cfg.model.pipeline_dtype = torch.bfloat16
-    cfg.model.seq_length = cfg.dataset.seq_length = SEQUENCE_LENGTH
-    cfg.tokenizer.tokenizer_type, cfg.tokenizer.vocab_size = "NullTokenizer", bridge.hf_pretrained.config.vocab_size
-    cfg.train.train_iters, cfg.train.global_batch_size, cfg.train.micro_batch_size = job.steps, 8, 2
-    cfg.train.manual_gc, cfg.validation.eval_iters = False, 0
-    cfg.scheduler.lr_warmup_iters, cfg.scheduler.lr_decay_style, cfg.optimizer.lr = 0, "constant", 3e-3
-    cfg.scheduler.override_opt_param_scheduler = True
-    cfg.logger.log_interval, cfg.logger.tensorboard_dir = 1, None
+    job = TinyJob.read()
+    cfg = small(job.pretrained or "assets")
+    cfg.train.train_iters, cfg.optimizer.lr, cfg.scheduler.override_opt_param_scheduler = job.steps, 3e-3, True
     cfg.checkpoint.save = cfg.checkpoint.load = "checkpoints" if job.checkpoint_every else None
     cfg.checkpoint.save_interval, cfg.checkpoint.pretrained_checkpoint = job.checkpoint_every, job.pretrained
     cfg.peft = LoRA(dim=4, alpha=8) if job.lora else None

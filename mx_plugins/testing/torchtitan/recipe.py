@@ -9,6 +9,9 @@ from typing import Any
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.config import derive
 from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.config.transform import ContextParallelTransform, LoRATransform, apply_transforms
+from torchtitan.models.common.attention import VarlenInnerAttention
+from torchtitan.models.common.attention.cp_attention import UlyssesVarlenInnerAttention
 from torchtitan.models.llama3 import flavors
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import TrainingEngine
@@ -66,28 +69,41 @@ class RecordingTrainer(Trainer):
         pass
 
 
-def tiny() -> Trainer.Config:
-    job = TinyJob.read()
-    degrees = {path.partition(".")[2]: value for path, value in job.changes.items() if path.startswith("parallelism.")}
-    parallelism = ParallelismConfig(**{"pipeline_parallel_schedule": "1F1B", "num_pp_microbatches": 2} | degrees)
-    stock = resolve_name("torchtitan_recipes.tests.models." + (job.recipe or "llama3:llama3_debugmodel"))
-    config = derive(stock(seq_len=SEQUENCE_LENGTH, parallelism=parallelism), RecordingTrainer.Config)
-    config.hf_assets_path = job.pretrained or "assets"
-    hf = json.loads(Path(config.hf_assets_path, "config.json").read_text())
-    if job.recipe:
+def small(assets: str, parallelism: ParallelismConfig, recipe: str | None = None, **data: Any) -> Trainer.Config:
+    """A stock debug recipe on local `data`, by default with the Llama that `assets` describes."""
+    stock = resolve_name("torchtitan_recipes.tests.models." + (recipe or "llama3:llama3_debugmodel"))
+    config = stock(seq_len=SEQUENCE_LENGTH, parallelism=replace(parallelism, context_parallel_degree=1))
+    config.hf_assets_path = assets
+    hf = json.loads(Path(assets, "config.json").read_text())
+    if recipe:
         config.model.layers = config.model.layers[: hf["num_hidden_layers"]]
     else:
         config.model = llama(hf, parallelism, SEQUENCE_LENGTH)
         config.loss.loss_fn.global_vocab_size = hf["vocab_size"]
-        config.optim.optimizer.optimizers[0].lr = 3e-3
     packing = config.dataloader.dataset
-    source = replace(packing.dataset.source, load_dataset_kwargs={"data_files": "text.json", "cache_dir": "datasets"})
+    source = replace(packing.dataset.source, path="text", load_dataset_kwargs=data)
     config.dataloader.dataset = replace(packing, dataset=replace(packing.dataset, source=source))
-    config.training.steps, config.training.num_tokens_per_microbatch_per_dp_rank = job.steps, 2 * SEQUENCE_LENGTH
-    config.debug.seed = 0
+    config.training.num_tokens_per_microbatch_per_dp_rank = 2 * SEQUENCE_LENGTH
+    return config
+
+
+def tiny() -> Trainer.Config:
+    job = TinyJob.read()
+    degrees = {path.partition(".")[2]: value for path, value in job.changes.items() if path.startswith("parallelism.")}
+    defaults = {"pipeline_parallel_schedule": "1F1B", "num_pp_microbatches": 2, "context_parallel_load_balancer": None}
+    parallelism = ParallelismConfig(**defaults | degrees)
+    stock = small(job.pretrained or "assets", parallelism, job.recipe, data_files="text.txt", cache_dir="datasets")
+    config = derive(stock, RecordingTrainer.Config)
+    config.training.steps, config.debug.seed, config.optim.optimizer.optimizers[0].lr = job.steps, 0, 3e-3
     if job.pretrained:
         config.checkpointer = CheckpointManager.Config(initial_load_in_hf=True, load_only=True)
     elif job.checkpoint_every:
         config.checkpointer = CheckpointManager.Config(interval=job.checkpoint_every, last_save_model_only=False)
     job.apply_changes(config)
+    transforms = [LoRATransform(rank=4, alpha=8.0)] if job.lora else []
+    if parallelism.context_parallel_degree > 1:
+        transforms.append(
+            ContextParallelTransform(inner_attention_map={VarlenInnerAttention: UlyssesVarlenInnerAttention})
+        )
+    config = apply_transforms(config, transforms) if transforms else config
     return config if job.mx is None else mx_plugins.torchtitan.enable(config, **job.mx)
