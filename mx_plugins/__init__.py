@@ -9,6 +9,7 @@ from mx_plugins.errors import ConfigError, LayoutError, MismatchError, MxError, 
 if TYPE_CHECKING:
     from mx_plugins.publish.publisher import Publication, Publisher
     from mx_plugins.subscribe.subscriber import Subscriber, Weights
+    from mx_plugins.subscribe.sync import VllmSync
 
 __all__ = [
     "ConfigError",
@@ -21,6 +22,7 @@ __all__ = [
     "Publisher",
     "PullError",
     "Subscriber",
+    "VllmSync",
     "WaitTimeout",
     "Weights",
 ]
@@ -32,6 +34,8 @@ def __getattr__(name: str) -> object:
         return getattr(import_module("mx_plugins.publish.publisher"), name)
     if name in ("Subscriber", "Weights"):
         return getattr(import_module("mx_plugins.subscribe.subscriber"), name)
+    if name == "VllmSync":
+        return import_module("mx_plugins.subscribe.sync").VllmSync
     if name in ("megatron", "torchtitan"):
         return import_module(f"mx_plugins.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

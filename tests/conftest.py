@@ -1,4 +1,6 @@
 import os
+import shutil
+import subprocess
 import sys
 from contextlib import ExitStack
 from functools import cache
@@ -7,9 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from support import wait_for_port
 
 from mx_plugins.protocol.server import ControlServer
-from mx_plugins.testing.launch import LOCAL_ENVIRONMENT, RankLauncher
+from mx_plugins.testing.launch import LOCAL_ENVIRONMENT, RankLauncher, free_port
 
 os.environ.update(LOCAL_ENVIRONMENT)
 for name in ("MODEL_EXPRESS_URL", "MX_SERVER_ADDRESS"):
@@ -67,4 +70,36 @@ def titan(request, titan_launchers):
 @pytest.fixture(scope="session")
 def megatron():
     with RankLauncher("mx_plugins.testing.megatron.recipe") as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="session")
+def real_url(tmp_path_factory):
+    """The ModelExpress 0.7.0 server and its Redis, on loopback."""
+    server = shutil.which("modelexpress-server", path=Path.home() / ".cache/mx-plugins/server/bin")
+    if not (server and shutil.which("redis-server")):
+        stop = pytest.fail if os.environ.get("MX_REQUIRE_SERVER") else pytest.skip
+        stop("the ModelExpress server is not installed; scripts/install-server installs it")
+    folder, redis_port, port = tmp_path_factory.mktemp("server"), free_port(), free_port()
+    environment = os.environ | {"MX_METADATA_BACKEND": "redis", "REDIS_URL": f"redis://127.0.0.1:{redis_port}"}
+    commands = {
+        redis_port: ["redis-server", "--bind", "127.0.0.1", "--save", ""],
+        port: [server, "--host", "127.0.0.1", "--metrics-port", "0", "--cache-directory", folder],
+    }
+    with ExitStack() as stack:
+        log = stack.enter_context(open(folder / "log.txt", "w"))
+        for number, command in commands.items():
+            process = subprocess.Popen(
+                [*command, "--port", str(number)], cwd=folder, env=environment, stdout=log, stderr=log
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            wait_for_port(number, process, folder / "log.txt")
+        yield f"127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="session")
+def stock():
+    """ModelExpress's clients change their process, so they run in forked ones."""
+    with RankLauncher("mx_plugins.testing.modelexpress", "mx_plugins.subscribe.subscriber") as launcher:
         yield launcher

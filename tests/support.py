@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -30,9 +31,9 @@ def control(url, model_name="m"):
 
 
 @contextmanager
-def leased(url, version_id):
+def leased(url, version_id, model_name="m"):
     """A lease as ModelExpress's own reader takes it: without a word to rank 0."""
-    with control(url) as client:
+    with control(url, model_name) as client:
         lease = client.lease(version_id)
         assert lease is not None
         try:
@@ -147,3 +148,11 @@ def pretrained(folder):
     for file in (folder / "assets").glob("tokenizer*"):
         shutil.copy(file, folder / "base")
     return str(folder / "base")
+
+
+def wait_for_port(port, process, log):
+    while process.poll() is None:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.05)
+    raise AssertionError(log.read_text()[-4000:])

@@ -6,6 +6,7 @@ import typer
 
 from mx_plugins.cli.demo import demo
 from mx_plugins.cli.serve import serve
+from mx_plugins.cli.sync import sync
 from mx_plugins.errors import MxError
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(serve)
+app.command()(sync)
 
 
 def main() -> None:

@@ -1,11 +1,10 @@
 """`mx-plugins serve`."""
 
-import signal
-import threading
 from typing import Annotated
 
 import typer
 
+from mx_plugins.cli.signals import stop_event
 from mx_plugins.protocol.address import DEFAULT_PORT
 from mx_plugins.protocol.server import ControlServer
 
@@ -17,9 +16,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = DEFAULT_PORT,
 ) -> None:
     """Run a control plane, in memory, until interrupted."""
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+    stop = stop_event()
     with ControlServer(host.strip().strip("[]"), port) as server:
         print(f"Control plane listening on {server.address}", flush=True)
         stop.wait()

@@ -1,12 +1,15 @@
 """A slot's manifest: where each of its boxes lies in the rank's memory, in the JSON that ModelExpress readers take."""
 
 import hashlib
+from contextlib import closing
 from typing import Annotated, Literal
 
 import msgspec
 import torch
 
 from mx_plugins.errors import PullError
+from mx_plugins.protocol import refit_pb2 as pb
+from mx_plugins.protocol.rpc import MANIFESTS, Client
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)]
 _Shape = Annotated[tuple[_Size, ...], msgspec.Meta(max_length=8)]
@@ -51,6 +54,15 @@ def digest(data: bytes) -> str:
 
 def encode(manifest: Manifest) -> bytes:
     return msgspec.json.encode(manifest)
+
+
+def fetch(shard: pb.Shard, timeout: float) -> Manifest:
+    """Get a shard's manifest from its rank."""
+    with closing(Client(MANIFESTS, shard.manifest_endpoint)) as client:
+        reply = client.call(
+            "GetWeightVersionShardManifest", timeout, version_id=shard.version_id, source_slot_id=shard.source_slot_id
+        )
+    return decode(reply.manifest, shard.manifest_digest, shard.manifest_endpoint)
 
 
 def decode(data: bytes, expected_digest: str, endpoint: str) -> Manifest:

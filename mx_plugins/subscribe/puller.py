@@ -12,7 +12,7 @@ from mx_plugins.errors import PullError, listing
 from mx_plugins.layout.shards import local_tensor
 from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
-from mx_plugins.protocol.rpc import MANIFESTS, Client, RpcError
+from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.subscribe.catalog import Entry, Table, merge
 from mx_plugins.subscribe.plan import Plan
@@ -154,19 +154,10 @@ class Puller:
 
     def _load_tables(self, shards: list[pb.Shard], deadline: Deadline) -> list[Table]:
         def load(shard: pb.Shard) -> Table:
-            client = Client(MANIFESTS, shard.manifest_endpoint)
             try:
-                reply = client.call(
-                    "GetWeightVersionShardManifest",
-                    max(deadline.left(), 1.0),
-                    version_id=shard.version_id,
-                    source_slot_id=shard.source_slot_id,
-                )
+                return Table(manifest.fetch(shard, max(deadline.left(), 1.0)))
             except RpcError as error:
                 raise SourceError(shard, error) from None
-            finally:
-                client.close()
-            return Table(manifest.decode(reply.manifest, shard.manifest_digest, shard.manifest_endpoint))
 
         if unknown := [shard for shard in shards if shard.manifest_digest not in self._tables]:
             with ThreadPoolExecutor(16, "mx-manifest") as pool:

@@ -37,7 +37,9 @@ class Watcher:
             self.close()
             self._link = (run, Client(RUN, run.endpoint)) if run and not run.closed else None
 
-    def next(self, deadline: Deadline, *, min_step: int | None, newer: bool, until_end: bool = False) -> Offer | None:
+    def next(
+        self, deadline: Deadline, *, min_step: int | None, newer: bool, until_end: bool = False, hold: float = HOLD
+    ) -> Offer | None:
         """Wait for a READY version, and hold it. With `newer`, not the one installed. None only with `until_end`."""
         model, obstacle, doubt = self._control.model_name, "", self._link is None
         for _ in deadline.attempts(0.2):
@@ -60,7 +62,7 @@ class Watcher:
                     after=me.installed if newer else 0,
                     min_step=min_step,
                     wait_seconds=wait,
-                    hold_seconds=HOLD,
+                    hold_seconds=hold,
                 )
             except RpcError as error:
                 obstacle = str(error)
