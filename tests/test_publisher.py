@@ -1,11 +1,14 @@
 """One rank, with real gRPC and real NIXL."""
 
 import ctypes
+import gc
 import hashlib
 import json
+import math
 import socket
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -13,12 +16,14 @@ import psutil
 import pytest
 import torch
 from support import assert_same, control, leased, manifests, publisher, raw_manifest
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from mx_plugins import ConfigError, LayoutError, MxError, PublishError, PullError, Subscriber, WaitTimeout
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.control import WORKER_TTL
 from mx_plugins.protocol.rpc import CONTROL, Server
 from mx_plugins.protocol.server import ControlServer, RefitService
+from mx_plugins.publish import staging as staging_module
 from mx_plugins.testing.launch import free_port
 from mx_plugins.transport.nixl import Agent
 
@@ -356,3 +361,95 @@ def test_steps_are_skipped_while_the_control_plane_is_down_and_resume_after():
                 time.sleep(0.05)
             assert reader.pull(min_step=2, timeout=20).step == 2
             trainer.close()
+
+
+@pytest.mark.parametrize("staging", ["device", "in_place"])
+def test_a_state_dict_whose_model_took_new_storage_is_refused(url, staging):
+    model = torch.nn.Linear(3, 3)
+    with publisher(url, staging=staging) as trainer:
+        trainer.bind(model.state_dict())
+        model(torch.ones(3)).sum().backward()
+        trainer.publish(1).release()
+        model.weight.data = model.weight.data + 1
+        with pytest.raises(LayoutError, match="storage of weight moved after bind"):
+            trainer.publish(2)
+
+
+def test_a_tie_that_is_undone_after_bind_is_refused(url):
+    state = dict.fromkeys(["embed", "head"], torch.ones(3))
+    with publisher(url) as trainer:
+        trainer.bind(state)
+        state["head"] = torch.zeros(3)
+        with pytest.raises(LayoutError, match="head was tied to embed"):
+            trainer.publish(1)
+
+
+def test_failures_that_nobody_waits_for_are_logged(url, caplog):
+    with publisher(url) as trainer:
+        trainer.bind({"mask": torch.tensor([-torch.inf])})
+        trainer.publish(1), trainer.publish(2)
+    assert caplog.messages == [f"step {step} was not published: rank 0: NaN or Inf in mask" for step in (1, 2)]
+
+
+def test_max_lag_steps_does_not_wait_for_weights_that_nobody_can_get(url):
+    state = {"w": torch.ones(3)}
+    with publisher(url, max_lag_steps=1) as trainer:
+        trainer.bind(state)
+        trainer.snapshot(1, wait=True)
+        state["w"].fill_(torch.nan)
+        with pytest.raises(PublishError, match="NaN or Inf in w"):
+            trainer.publish(2)
+
+
+def test_max_lag_steps_holds_when_a_step_repeats(url):
+    with publisher(url, max_lag_steps=0, timeout=0.5) as trainer, Subscriber("m", url) as reader:
+        trainer.bind({"w": torch.ones(3)})
+        trainer.snapshot(1, wait=True)
+        reader.pull(timeout=math.inf)
+        with pytest.raises(WaitTimeout, match="to install step 1"):
+            trainer.publish(1)
+
+
+def test_final_weights_are_published_again_if_the_control_plane_lost_them():
+    with ControlServer(port=free_port()) as server:
+        trainer = publisher(server.address)
+        trainer.bind({"w": torch.ones(4)})
+        trainer.publish(7).wait()
+        assert trainer.snapshot(7, wait=True, once=True) is None
+    with ControlServer(port=int(server.address.rpartition(":")[2])), trainer, Subscriber("m", server.address) as reader:
+        while not trainer.snapshot(7, wait=True, once=True):
+            time.sleep(0.05)
+        assert reader.pull(timeout=20).step == 7
+
+
+def test_a_publication_that_outlives_its_publisher_holds_no_arena(url, monkeypatch):
+    arenas, allocate = [], staging_module.allocate
+    monkeypatch.setattr(
+        staging_module, "allocate", lambda *args, **options: arenas.append(allocate(*args, **options)) or arenas[-1]
+    )
+    with publisher(url) as trainer:
+        trainer.bind({"w": torch.ones(4)})
+        publication = trainer.publish(1)
+    arenas[:] = map(weakref.ref, arenas)
+    gc.collect()
+    assert [arena() for arena in arenas] == [None, None]
+    with pytest.raises(MxError, match="closed"):
+        publication.wait()
+
+
+def test_storage_is_not_pinned_and_is_followed_when_it_comes_back(url):
+    weight = torch.nn.Parameter(torch.ones(1000))
+    with publisher(url) as trainer, Subscriber("m", url) as reader:
+        trainer.bind({"w": weight})
+        trainer.publish(1)
+        old, weight.data = StorageWeakRef(weight.untyped_storage()), torch.full((1000,), 2.0)
+        assert old.expired()
+        trainer.publish(2)
+        assert reader.pull(min_step=2).tensors["w"].unique().tolist() == [2]
+        weight.untyped_storage().resize_(0)
+        with pytest.raises(LayoutError, match="storage of w has been freed"):
+            trainer.publish(3)
+        weight.untyped_storage().resize_(4000)
+        weight.data.fill_(4)
+        trainer.publish(4)
+        assert reader.pull(min_step=4).tensors["w"].unique().tolist() == [4]

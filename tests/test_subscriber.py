@@ -215,3 +215,10 @@ def test_a_damaged_manifest_is_whole_or_refused(position, junk):
     with suppress(PullError):
         for entry in catalog_of(data[:position] + junk + data[position + 1 :]).values():
             assert sum(box.numel for box in entry.parts) == torch.Size(entry.shape).numel()
+
+
+def test_a_module_whose_state_dict_holds_copies_is_refused(trainer, reader):
+    module = torch.nn.ParameterDict({"small": torch.zeros(5, 3)})
+    module.register_state_dict_post_hook(lambda _, state, *__: state.update(small=state["small"].clone()))
+    with pytest.raises(LayoutError, match="gives a copy of small"):
+        reader.pull(into=module)

@@ -151,6 +151,7 @@ def test_what_is_not_a_reindexing_is_left_to_the_export(export):
     assert [piece.key for source in layout.sources for piece in source.pieces] == ["export:y"]
 
 
-def test_an_export_that_reads_values_is_refused_by_name():
+@pytest.mark.parametrize("export", [lambda x: x * x.max().item(), lambda x: x.view(2, 2).clone().t_()])
+def test_an_export_that_cannot_be_followed_at_all_is_refused_by_name(export):
     with pytest.raises(LayoutError, match="export of x cannot be followed"):
-        trace(lambda x: x * x.max().item(), (4,), range_pieces("x", (4,), 0, 4))
+        trace(export, (4,), range_pieces("x", (4,), 0, 4))

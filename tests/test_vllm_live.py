@@ -54,14 +54,14 @@ def test_after_sync_vllm_generates_what_transformers_does_on_the_export(
 
     steps = 8
     if engine == "torchtitan":
-        launcher, train, changes = request.getfixturevalue("titan_launchers")("0.4.0"), train_titan, {}
-        prompt = AutoTokenizer.from_pretrained(smollm2)("w11 w12 w13 w").input_ids
+        launcher, train = request.getfixturevalue("titan_launchers")("0.4.0"), train_titan
+        prompt = AutoTokenizer.from_pretrained(smollm2)("The capital of France is w11 w12").input_ids
     else:
         launcher, train = request.getfixturevalue("megatron"), train_megatron
-        prompt, changes = counting(5, 8), {"optimizer.lr": 5e-4}
+        prompt = counting(5, 8)
     before = generate(vllm, prompt)
     settings = on_policy(real_url, model_name=engine, every_n_steps=4, max_lag_steps=3, timeout=600)
-    TinyJob(pretrained=smollm2, steps=steps, changes=changes, mx=settings, export_steps=[steps]).write(tmp_path)
+    TinyJob(pretrained=smollm2, steps=steps, learning_rate=5e-4, mx=settings, export_steps=[steps]).write(tmp_path)
     command = [
         Path(sys.executable).with_name("mx-plugins"),
         "sync",

@@ -1,6 +1,6 @@
 """Which parts of its global tensor a plain tensor or DTensor holds on this rank."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, product
 from math import prod
 
@@ -31,6 +31,17 @@ def local_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if span and local.untyped_storage().nbytes() < (local.storage_offset() + span) * local.element_size():
         raise LayoutError(f"the storage of {name} has been freed; is the model offloaded or resharded?")
     return local
+
+
+def fingerprint(tensors: Mapping[str, torch.Tensor]) -> list[object]:
+    """Equal between two calls only if the same names show the same memory in the same way. It is taken every step."""
+    marks: list[object] = list(tensors)
+    for tensor in tensors.values():
+        if isinstance(tensor, DTensor):
+            marks.append(tensor._spec)
+            tensor = tensor._local_tensor
+        marks += (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+    return marks
 
 
 def held_boxes(name: str, tensor: torch.Tensor) -> Held:

@@ -87,6 +87,15 @@ def bind_state_dict(
     layout = lay_out(export(inputs).items(), lambda own, keys: own if dtype is None or kept & set(keys) else dtype)
     untraced = layout.untraced
 
+    ties = [(key, owner) for key, owner in owners.items() if key != owner]
+
+    def live() -> StateDict:
+        state = read()
+        for key, owner in ties:
+            if key in state and owner in state and tied_keys({owner: state[owner], key: state[key]})[key] != owner:
+                raise LayoutError(f"{key} was tied to {owner} at bind, and no longer is")
+        return state
+
     def whole(state: StateDict, key: str) -> torch.Tensor:
         tensor = gathered(state[key])
         return adapters[key].merge(state, tensor, held_boxes(key, tensor)) if key in adapters else tensor
@@ -124,7 +133,7 @@ def bind_state_dict(
     return Binding(
         engine=engine,
         layout=layout,
-        live=read,
+        live=live,
         derive=derive,
         collectives=tuple(collectives),
         replicas=replicas,
@@ -142,7 +151,20 @@ def bind_plain(
     if skipped := [name for name in everything if name not in state]:
         logger.warning("Not publishing entries that are not floating-point tensors: %s", listing(skipped))
     dtype = getattr(torch, config.dtype) if config.dtype else None
-    binding = bind_state_dict("torch", lambda: float_tensors(read_state(model)), dtype, fp32_keys(state, keep_fp32))
+    # `Module.state_dict()` gives detached views, which keep the old values alive if the model takes new storage.
+    views = {key: tensor for key, tensor in state.items() if not isinstance(tensor, torch.nn.Parameter)}
+    detached = hasattr(model, "_metadata") and not isinstance(model, torch.nn.Module)
+    abandoned = _watch_owners(views if detached and len(views) == len(state) else {})
+
+    def read() -> StateDict:
+        if keys := abandoned():
+            raise LayoutError(
+                f"the storage of {listing(keys)} moved after bind, so the state dict no longer shows the model; "
+                "bind the module itself, which is followed"
+            )
+        return float_tensors(read_state(model))
+
+    binding = bind_state_dict("torch", read, dtype, fp32_keys(state, keep_fp32))
     if config.rollout_tp > 1:
         plan = getattr(getattr(model, "config", None), "base_model_tp_plan", None) or {}
         patterns = row_parallel or [f"*{layer}.weight" for layer, style in plan.items() if "rowwise" in style]
@@ -154,6 +176,19 @@ def bind_plain(
             {key for key in state if state[key].ndim > 1 and _matches(key, patterns)}, config.rollout_tp
         )
     return binding
+
+
+def _watch_owners(views: StateDict) -> Callable[[], list[str]]:
+    """Returns a function that lists the views whose storage had another owner, and now has none."""
+    sharing: dict[torch.UntypedStorage, list[str]] = defaultdict(list)
+    for key, view in views.items():
+        sharing[local_tensor(key, view).untyped_storage()].append(key)
+
+    def shared(storage: torch.UntypedStorage) -> bool:
+        return bool(torch._C._storage_Use_Count(storage._cdata) > len(sharing[storage]) + 1)  # One is this object.
+
+    watched = [storage for storage in sharing if shared(storage)]
+    return lambda: [key for storage in watched if not shared(storage) for key in sharing[storage]]
 
 
 def _matches(key: str, patterns: Collection[str]) -> bool:

@@ -106,6 +106,8 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         if writes and (not isinstance(first, Traced) or "out" in kwargs):
             raise NotImplementedError("it writes into a tensor that the export made")
+        if torch.Tag.inplace_view in func.tags:
+            raise NotImplementedError("it changes a shape in place")
         result = func(*tree_map(_as_meta, args), **tree_map(_as_meta, kwargs))
     except (NotImplementedError, RuntimeError) as error:
         raise LayoutError(
@@ -120,8 +122,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     followed = rule(metas, *args, **kwargs) if rule else None
     results = [unknown] * len(metas) if followed is None else [Origin(pieces, unknown.inputs) for pieces in followed]
     if writes:
-        same_shape = metas[0].shape == first.shape
-        first.overwrite(results[0] if same_shape else unknown)
+        first.overwrite(results[0])
         return first
     memory = first.state.memory if func.is_view else None
     outputs = [Traced.of(meta.shape, meta.dtype, origin, memory) for meta, origin in zip(metas, results, strict=True)]

@@ -22,7 +22,9 @@ def content_digest(tensor: torch.Tensor) -> str:
     size, ragged = len(data), len(data) % 4
     words = (data.clone() if data.storage_offset() % 4 else data)[: size - ragged].view(torch.int32)
     whole = len(words) - len(words) % _ROW
-    rows = [part.sum(1) for part in words[:whole].view(-1, _ROW).split(_ROW)]  # In parts: the sum widens a copy.
+    rows = [
+        part.sum(1) for part in words[:whole].view(-1, _ROW).split(4096 if data.is_cuda else 64)
+    ]  # In parts: the sum widens a copy.
     sums = []
     for series in (torch.cat(rows), words[whole:].long()):
         if len(series):

@@ -57,9 +57,14 @@ class Board:
         self._versions: dict[int, Version] = {}
         self._readers: dict[str, _Reader] = {}
         self._ended = self._closed = False
+        self._rising_from = 0
+        """The first version since steps last failed to rise. Earlier ones are stale, whatever their step."""
 
     def add(self, version: Version) -> None:
         with self._changed:
+            previous = self._versions.get(version.number - 1)
+            if previous and previous.step >= version.step and not previous.error:
+                self._rising_from = version.number
             self._versions[version.number] = version
             self._versions.pop(version.number - _VERSIONS_KEPT, None)
 
@@ -75,6 +80,11 @@ class Board:
                 # Waiting readers get their hold now, or a trainer that publishes in a tight loop would starve them.
                 for reader in self._readers.values():
                     self._grant(reader)
+            self._changed.notify_all()
+
+    def lose(self, version: Version, error: str) -> None:
+        with self._changed:
+            version.settled, version.withdrawn, version.error = True, True, error
             self._changed.notify_all()
 
     def take_failures(self) -> list[Version]:
@@ -112,8 +122,11 @@ class Board:
     def wait_for_readers(self, step: int, deadline: Deadline) -> None:
         """Wait until some reader, and every follower, has installed the weights of `step` or later."""
 
+        def recent(version: Version | None) -> bool:
+            return version is not None and version.step >= step and version.number >= self._rising_from
+
         def fresh(reader: _Reader) -> bool:
-            return reader.installed is not None and reader.installed.step >= step
+            return recent(reader.installed)
 
         def behind() -> list[str]:
             late = [name for name, reader in self._followers().items() if not fresh(reader)]
@@ -122,13 +135,13 @@ class Board:
             return list(self._readers) or ["a first reader"]
 
         def hopeless() -> bool:
-            recent = [version for version in self._versions.values() if version.step >= step]
-            return all(version.error for version in recent)
+            installing = any(recent(reader.held) for reader in self._readers.values())
+            return not installing and all(each.error or each.freed for each in self._versions.values() if recent(each))
 
         with self._changed:
             self.wait(lambda: not behind() or hopeless(), deadline)
             if (late := behind()) and hopeless():
-                errors = listing(version.error for version in self._versions.values() if version.step >= step)
+                errors = listing(each.error for each in self._versions.values() if recent(each) and each.error)
                 raise PublishError(f"max_lag_steps needs step {step} or later, which could not be published. {errors}")
             if late:
                 raise WaitTimeout(

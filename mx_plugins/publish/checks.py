@@ -16,6 +16,8 @@ from mx_plugins.publish.staging import Staging
 
 logger = logging.getLogger(__name__)
 
+_INTEGERS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
+
 
 class Checksum(NamedTuple):
     name: str
@@ -28,8 +30,8 @@ class Checksum(NamedTuple):
 
 def _checksum(replica: Replica) -> Checksum:
     values = replica.values
-    data = values.detach().contiguous().view(-1).view(torch.uint8).view(-1, values.element_size())
-    distinctive = sum(size > 1 for size in values.shape) > 1 and not torch.equal(data, data[:1].expand_as(data))
+    data = values.detach().contiguous().view(-1).view(_INTEGERS[values.element_size()])
+    distinctive = sum(size > 1 for size in values.shape) > 1 and not torch.equal(*data.aminmax())
     return Checksum(replica.name, replica.part, replica.group, content_digest(data), distinctive)
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from mx_plugins.errors import PublishError, WaitTimeout, listing
 from mx_plugins.protocol import refit_pb2 as pb
@@ -58,6 +59,18 @@ class Lifecycle:
     def wait_until_settled(self, deadline: Deadline) -> None:
         self._board.wait(lambda: all(version.settled for version in self._in_use()), deadline)
 
+    def has_published(self, step: int, deadline: Deadline) -> bool:
+        if self.last is None or self.last.step != step:
+            return False
+        self.wait_until_settled(deadline)
+        with suppress(RpcError):
+            self._check_kept(self.last)
+        return not self.last.error
+
+    def _check_kept(self, version: Version) -> None:
+        if not version.error and self._control.version(version.version_id) is None:
+            self._board.lose(version, "the control plane has lost it")
+
     def _start(self, step: int, timeout: float) -> tuple[Version, int]:
         free = (index for index, old in enumerate(self._buffers) if old is None or self._try_free(old, timeout))
         buffer = next(free, None)
@@ -102,6 +115,8 @@ class Lifecycle:
     def maintain(self, timeout: float) -> None:
         """From the heartbeat: repair what lost calls and a restarted control plane leave behind."""
         if self._control.version(runs.record_id(self._control.model_name, self._run.number)) is None:
+            for version in self._in_use():
+                self._check_kept(version)
             self._run = runs.announce(self._control, self._board.run_id, self._endpoint)
         self._outage = None
         for version in self._in_use():

@@ -51,7 +51,7 @@ class Node:
         self.slot: Slot | None = None
         self.board: Board | None = None
         self.lifecycle: Lifecycle | None = None
-        self._released = 0
+        self._released, self._left = 0, False
         with ExitStack() as self._open:
             self.ranks = Ranks(group, self.host, config.timeout)
             self._open.callback(self.ranks.close)
@@ -135,8 +135,8 @@ class Node:
 
     def _beat(self) -> None:
         self._control.register()
-        if self.lifecycle:
-            self.lifecycle.maintain(self.config.timeout)
+        if lifecycle := self.lifecycle:
+            lifecycle.maintain(self.config.timeout)
 
     def settle(self, number: int, error: str = "") -> None:
         """Tell rank 0 that a version is READY, or why it never will be. Its heartbeat makes up for a lost call."""
@@ -150,6 +150,8 @@ class Node:
 
     def outcome(self, number: int, deadline: Deadline, *, freed: bool) -> str:
         """Wait until a version is settled, or freed. Returns why it failed, if it did."""
+        if self._left:
+            raise MxError("this publisher is closed")
         for _ in deadline.attempts():
             wait = deadline.left(LONG_POLL)
             reply = self._leader.call(
@@ -159,14 +161,14 @@ class Node:
                 return str(reply.error)
         version_id = runs.version_id(self.model_name, self.run_id, number)
         who = "rank 0 and the readers to release" if freed else "the other ranks to stage"
-        if self.lifecycle and not freed:
-            who = f"ranks {listing(self.lifecycle.missing_ranks(version_id))} to stage"
+        if self.lifecycle and not freed and (missing := self.lifecycle.missing_ranks(version_id)):
+            who = f"ranks {listing(missing)} to stage"
         raise WaitTimeout(f"waited {deadline.seconds:g} s for {who} {version_id}")
 
     def release(self, number: int) -> None:
         if self.lifecycle:
             self.lifecycle.free([number], Deadline(self.config.timeout))
-        elif self.config.staging == "in_place":
+        elif self.config.staging == "in_place" and not self._left:
             self.outcome(number, Deadline(self.config.timeout + LONG_POLL), freed=True)
         self._released = max(self._released, number)
 
@@ -177,12 +179,16 @@ class Node:
         """Retire what this rank serves and stop its services. If `orderly`, all ranks do so before rank 0 stops."""
         # The caller may overwrite live weights as soon as this returns, so their readers must finish first.
         patience = self.config.timeout if self.config.staging == "in_place" and not orderly else 0
+        if self._left:
+            return
         if self.lifecycle:
             with suppress(MxError):
                 self.lifecycle.close()
         if self.slot and not self.slot.withdraw(Deadline(patience)):
             _STILL_LEASED.append(self.staging)
         self.lifecycle = self.slot = None
+        self._left = True
+        del self.staging, self.binding  # A publication that the caller keeps must not keep the arenas.
         with self._open:
             if orderly:
                 self.ranks.together(lambda: None)

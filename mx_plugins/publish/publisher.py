@@ -136,6 +136,8 @@ class Publisher:
         Waits while readers hold every buffer, and for readers if `max_lag_steps` is set.
         """
         publication = self.snapshot(step, wait=True)
+        if self.last_decision.failures:
+            logger.warning("%s", self.last_decision.last_failure)
         self.pace(step)
         return publication or Publication(step)
 
@@ -203,11 +205,9 @@ class Publisher:
         assert node.lifecycle and node.board
         if failure is not None:
             raise failure
-        deadline, last, decision = Deadline(self.config.timeout), node.lifecycle.last, Decision()
-        if once and last and last.step == step:
-            node.lifecycle.wait_until_settled(deadline)
+        deadline, decision = Deadline(self.config.timeout), Decision()
         try:
-            if not (once and last and last.step == step and not last.error):
+            if not (once and node.lifecycle.has_published(step, deadline)):
                 version, buffer = node.lifecycle.start(step, deadline) if wait else node.lifecycle.start_now(step)
                 decision = Decision(version.number, buffer)
         except Busy as reason:
@@ -253,6 +253,8 @@ class Publisher:
         deadline = Deadline(self.config.timeout)
         node.heartbeat.hurry()
         node.lifecycle.wait_until_settled(deadline)
+        for version in node.board.take_failures():
+            logger.warning("step %d was not published: %s", version.step, version.error)
         if late := node.board.end(deadline):
             logger.warning("Closing after %g s, before %s had the last version", deadline.seconds, listing(late))
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, MismatchError, PublishError, describe
+from mx_plugins.errors import ConfigError, MismatchError, MxError, PublishError, describe
 from mx_plugins.layout.binding import Binding
 from mx_plugins.publish.publisher import Publication, Publisher
 from mx_plugins.publish.ranks import CollectiveError
@@ -57,7 +57,7 @@ class Schedule:
             try:
                 if publication is not None:
                     publication.wait()
-            except PublishError as error:
+            except MxError as error:
                 self._fail(error)
 
     def metrics(self) -> dict[str, float]:

@@ -119,3 +119,4 @@ class Slot:
 
     def close(self) -> None:
         self._agent.close()
+        del self._staging

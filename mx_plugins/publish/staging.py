@@ -11,16 +11,20 @@ from mx_plugins.config import PublishConfig
 from mx_plugins.errors import LayoutError, PublishError, describe, listing
 from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.piece import ZERO
-from mx_plugins.layout.shards import local_tensor
+from mx_plugins.layout.shards import fingerprint, local_tensor
 from mx_plugins.layout.source import Copy, Source
 from mx_plugins.publish.ranks import CollectiveError
-from mx_plugins.transport.memory import CPU, aligned, allocate, copy_all, typed
+from mx_plugins.transport.memory import CPU, Copies, aligned, allocate, borrowed, typed
 
 Tensors = Mapping[str, torch.Tensor]
 
 
 def _signature(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, getattr(tensor, "placements", ())
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_contiguous()
 
 
 class Staging:
@@ -34,7 +38,10 @@ class Staging:
         sizes = Counter[torch.device]()
         for tensor in live.values():
             sizes[tensor.device] += tensor.numel()
-        self._gpu = next((device for device in sizes if device.type == "cuda"), None)
+        gpus = [device for device in sizes if device.type == "cuda"]
+        if len(gpus) > 1:
+            raise LayoutError(f"this rank has tensors on several GPUs ({listing(gpus)}); run one process for each")
+        self._gpu = gpus[0] if gpus else None
         self._side_stream = torch.cuda.Stream(self._gpu) if self._gpu else None
         self.device = CPU if config.staging == "host" or not sizes else sizes.most_common(1)[0][0]
         self._zero = torch.zeros(1, device=self._gpu or CPU)
@@ -46,6 +53,8 @@ class Staging:
         keys = {self.sources[index].pieces[0].key for index in self._direct}
         self._pinned_addresses = {key: live[key].data_ptr() for key in keys}
 
+        self._fingerprint: list[object] | None = None
+        self._batched: dict[int, Copies] = {}
         self._starts: dict[int, int] = {}
         self._regions: dict[torch.dtype, tuple[int, int]] = {}
         self._copies: dict[str, list[tuple[Copy, torch.dtype]]] = defaultdict(list)
@@ -71,20 +80,20 @@ class Staging:
             for arena in self.arenas
         ]
 
-    def _find_direct(self, live: Tensors) -> dict[int, torch.Tensor]:
-        """The sources that live memory already holds exactly as a reader needs them."""
+    def _find_direct(self, live: Tensors) -> dict[int, tuple[torch.UntypedStorage, int]]:
+        """The storage and offset of each source that live memory already holds exactly as a reader needs it."""
         direct = {}
         for index, source in enumerate(self.sources):
             copy, *others = source.copies()
             tensor = live.get(copy.key)
             if (
                 tensor is not None
-                and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-                and (tensor.dtype, tensor.device, tensor.is_contiguous()) == (source.dtype, self.device, True)
+                and _is_plain(tensor)
+                and (tensor.dtype, tensor.device) == (source.dtype, self.device)
                 and copy.flat
                 and not (others or copy.steps)
             ):
-                direct[index] = tensor.detach().view(-1).narrow(0, copy.from_offset, source.box.numel)
+                direct[index] = (tensor.untyped_storage(), int(tensor.storage_offset()) + copy.from_offset)
         return direct
 
     def _add_copy(self, copy: Copy, dtype: torch.dtype) -> None:
@@ -98,22 +107,40 @@ class Staging:
                 copy = copies.pop()[0]._replace(sizes=(size + copy.sizes[0],))
         copies.append((copy, dtype))
 
+    def _live_box(self, index: int) -> torch.Tensor:
+        source, (storage, offset) = self.sources[index], self._direct[index]
+        return torch.empty(0, dtype=source.dtype, device=self.device).set_(storage, offset, (source.box.numel,), (1,))
+
     @property
     def served(self) -> list[torch.Tensor]:
         """All the memory that readers may read."""
-        return [*self.arenas, *self._direct.values()]
+        return [*self.arenas, *map(self._live_box, self._direct)]
 
     def boxes(self, buffer: int) -> Iterator[tuple[Source, torch.Tensor]]:
         """Each source, with the flat tensor that serves it."""
         for index, source in enumerate(self.sources):
             if index in self._direct:
-                yield source, self._direct[index]
+                yield source, self._live_box(index)
             else:
                 yield source, typed(self.arenas[buffer], self._starts[index], source.box.numel, source.dtype)
 
     def read_live(self) -> Tensors:
-        """The local tensors to copy from, checked to be the ones that were bound."""
+        """Check that the tensors are the ones that were bound. Returns those that need more than a prepared copy."""
         tensors = self._binding.live()
+        if (marks := fingerprint(tensors)) != self._fingerprint:
+            self._fingerprint = None
+            # Borrowed, since a kept view would pin storage that the trainer lets go of between steps.
+            self._steady = {
+                key: borrowed(each) for key, each in self._check(tensors).items() if self._is_steady(key, each)
+            }
+            self._others = [key for key in self._used if key not in self._steady]
+            self._batched, self._fingerprint = {}, marks
+        return {key: local_tensor(key, tensors[key]) for key in self._others}
+
+    def _is_steady(self, key: str, tensor: torch.Tensor) -> bool:
+        return _is_plain(tensor) and not any(copy.steps for copy, _ in self._copies.get(key, ()))
+
+    def _check(self, tensors: Tensors) -> Tensors:
         if tensors.keys() != self._signatures.keys():
             changed = listing(sorted(tensors.keys() ^ self._signatures.keys()))
             raise LayoutError(f"tensors were added or removed after bind: {changed}")
@@ -140,7 +167,7 @@ class Staging:
             for key, tensor in self._binding.derive(self._copies.keys()):
                 try:
                     if live is not None and failure is None:
-                        copy_all(self._pairs(buffer, {key: tensor}))
+                        Copies(self._pairs(buffer, {key: tensor})).run()
                 except RuntimeError as error:
                     failure = error
         except Exception as error:
@@ -149,7 +176,11 @@ class Staging:
             raise
         if failure is not None:
             raise failure
-        copy_all(self._pairs(buffer, {**(live or {}), ZERO: self._zero}))
+        if live is not None:
+            if buffer not in self._batched:
+                self._batched[buffer] = Copies(self._pairs(buffer, self._steady))
+            self._batched[buffer].run()
+            Copies(self._pairs(buffer, {**live, ZERO: self._zero})).run()
         copied = (
             torch.cuda.current_stream(self._gpu).record_event(torch.cuda.Event(blocking=True)) if self._gpu else None
         )
@@ -163,16 +194,18 @@ class Staging:
 
     def side_stream(self) -> AbstractContextManager[object]:
         """For background work on the arenas, which must not queue behind training."""
-        return torch.cuda.stream(self._side_stream) if self._gpu else nullcontext()
+        if self._gpu is None:
+            return nullcontext()
+        torch.cuda.set_device(self._gpu)  # A new thread starts on GPU 0, and would open a context there.
+        return torch.cuda.stream(self._side_stream)
 
     def synchronize(self) -> None:
         if self._gpu:
             torch.cuda.current_stream(self._gpu).synchronize()
 
     def _pairs(self, buffer: int, tensors: Tensors) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        # Views of the weights are made afresh each time: kept ones would pin storage that the trainer has let go.
         targets = self._targets[buffer]
-        for key in tensors.keys() & targets.keys():
+        for key in filter(targets.__contains__, tensors):
             tensor = tensors[key].contiguous()
             start = tensor.storage_offset()
             for (copy, _), target in zip(self._copies[key], targets[key], strict=True):
@@ -183,7 +216,7 @@ class Staging:
 
     def _check_finite(self, buffer: int) -> None:
         regions = [typed(self.arenas[buffer], *region, dtype) for dtype, region in self._regions.items() if region[1]]
-        probes = [_probe(values) for values in (*regions, *self._direct.values())]
+        probes = [_probe(values) for values in (*regions, *map(self._live_box, self._direct))]
         if probes and not torch.stack(probes).isfinite().all():
             bad = {source.name for source, values in self.boxes(buffer) if not values.double().isfinite().all()}
             if bad:

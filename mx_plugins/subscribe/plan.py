@@ -13,7 +13,7 @@ from mx_plugins.errors import LayoutError, suggestion
 from mx_plugins.layout.box import Box, Shape, row_major_strides
 from mx_plugins.layout.shards import held_boxes, local_tensor
 from mx_plugins.subscribe.catalog import Entry, Part, Table
-from mx_plugins.transport.memory import aligned, allocate, copy_all, memory_kind, typed
+from mx_plugins.transport.memory import Copies, aligned, allocate, memory_kind, typed
 from mx_plugins.transport.nixl import Batch
 
 DESCRIPTOR_BYTES = 16 << 10
@@ -111,7 +111,7 @@ class Plan:
         spans: dict[_Group, list[tuple[int, int, int, int]]] = defaultdict(list)
         self.memory: list[torch.Tensor] = []
         """What the transport writes to."""
-        self._installs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        installs: list[tuple[torch.Tensor, torch.Tensor]] = []
         staged: list[tuple[_Read, Box, int]] = []
         sizes: dict[torch.device, int] = defaultdict(int)
         for read in reads:
@@ -119,7 +119,7 @@ class Plan:
             if direct and _lands_directly(read):
                 spans[_Group(read.part.table, read.device, False)] += read.spans(read.targets[0])
                 self.memory.append(read.targets[0])
-                self._installs += [(target, read.targets[0]) for target in read.targets[1:]]
+                installs += [(target, read.targets[0]) for target in read.targets[1:]]
                 continue
             count = read.descriptors()
             if economise and count > 1 and (read.widened().numel - wanted.numel) * size < count * DESCRIPTOR_BYTES:
@@ -132,7 +132,8 @@ class Plan:
             landing = typed(scratch[read.device], start, read.region.numel, read.dtype).view(read.region.shape)
             spans[_Group(read.part.table, read.device, True)] += read.spans(landing)
             value = landing if wanted == read.region else landing[wanted.within(read.region)]
-            self._installs += [(target, value) for target in read.targets]
+            installs += [(target, value) for target in read.targets]
+        self._installs = Copies(installs)
         self._spans = {group: np.array(rows, np.int64) for group, rows in spans.items()}
         self.bytes_read = sum(int(rows[:, 3].sum()) for rows in self._spans.values())
         self.gpus = {read.device for read in reads if read.device.type == "cuda"}
@@ -150,7 +151,7 @@ class Plan:
                 yield Batch(manifest.agent_name, manifest.agent_metadata, memory, device, group.device, joined)
 
     def install(self) -> None:
-        copy_all(self._installs)
+        self._installs.run()
         self.synchronize()
 
     def synchronize(self) -> None:

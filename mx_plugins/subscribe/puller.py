@@ -9,7 +9,7 @@ from math import prod
 import torch
 
 from mx_plugins.errors import PullError, listing
-from mx_plugins.layout.shards import local_tensor
+from mx_plugins.layout.shards import fingerprint
 from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.rpc import RpcError
@@ -155,7 +155,7 @@ class Puller:
     def _load_tables(self, shards: list[pb.Shard], deadline: Deadline) -> list[Table]:
         def load(shard: pb.Shard) -> Table:
             try:
-                return Table(manifest.fetch(shard, max(deadline.left(), 1.0)))
+                return Table(manifest.fetch(shard, max(deadline.left(3600), 1.0)))
             except RpcError as error:
                 raise SourceError(shard, error) from None
 
@@ -168,7 +168,8 @@ class Puller:
         return [self._tables[shard.manifest_digest] for shard in shards]
 
     def _route(self, into: Tensors | None, direct: bool) -> _Route:
-        key = None if into is None else (direct, [_identity(name, tensor) for name, tensor in into.items()])
+        # A plan keeps its targets' storage alive, so an equal address means the same memory.
+        key = None if into is None else (direct, fingerprint(into))
         route = next((old for old in self._routes if old.key == key and not (old.fresh and old.fresh.in_use)), None)
         if route is None:
             if len(self._routes) == _KEPT:
@@ -189,9 +190,3 @@ class Puller:
         if self._reader is not None:
             self._reader.close()
         self._reader, self._routes, self._peers = None, [], set()
-
-
-def _identity(name: str, tensor: torch.Tensor) -> object:
-    """A plan keeps its targets' storage alive, so an equal address means the same memory."""
-    local = local_tensor(name, tensor)
-    return name, local.data_ptr(), local.stride(), local.dtype, tensor.shape, getattr(tensor, "placements", None)

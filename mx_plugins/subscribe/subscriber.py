@@ -13,6 +13,7 @@ import torch
 
 from mx_plugins.config import PublishConfig, clean_model_name
 from mx_plugins.errors import ConfigError, LayoutError, MxError, PullError, WaitTimeout
+from mx_plugins.layout.shards import local_tensor
 from mx_plugins.layout.state_dict import float_tensors, read_state
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol import runs
@@ -226,4 +227,14 @@ def _targets(into: Target) -> dict[str, torch.Tensor]:
     targets = {name: tensor for name, tensor in float_tensors(read_state(into)).items() if tensor.numel()}
     if not targets:
         raise LayoutError("into= holds no floating-point tensor to fill")
+    if isinstance(into, torch.nn.Module):
+        own = [*into.parameters(), *into.buffers()]
+        identities = set(map(id, own))
+        if others := {name: tensor for name, tensor in targets.items() if id(tensor) not in identities}:
+            storages = {local_tensor("the target", tensor).untyped_storage() for tensor in own}
+            for name, tensor in others.items():
+                if local_tensor(name, tensor).untyped_storage() not in storages:
+                    raise LayoutError(
+                        f"the module's state dict gives a copy of {name}, so filling it would change nothing"
+                    )
     return targets

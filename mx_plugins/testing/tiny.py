@@ -43,6 +43,7 @@ class TinyJob(msgspec.Struct, kw_only=True):
     recipe: str | None = None
     """For torchtitan: one of its debug recipes, as `module:function`, in place of the Llama."""
     steps: int = 2
+    learning_rate: float = 3e-3
     changes: dict[str, Any] = {}
     """Values for the engine's config, by dotted path."""
     lora: bool = False

@@ -69,16 +69,25 @@ def _cuda(function: str, *args: object) -> list[Any]:
     return results
 
 
-@torch.inference_mode()
-def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Copy each second tensor into the first, casting. On CUDA the copies are only enqueued, in a few launches."""
-    batches: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
-    for target, source in pairs:
-        # One odd pair would send a whole batch down torch's launch-per-tensor path.
-        kind = source.dtype, source.device, source.is_contiguous(), target.dtype, target.device, target.is_contiguous()
-        targets, sources = batches[kind]
-        targets.append(target)
-        sources.append(source)
-    for targets, sources in batches.values():
-        to_pinned = sources[0].is_cuda and targets[0].is_contiguous() and targets[0].is_pinned()
-        torch._foreach_copy_(targets, sources, non_blocking=to_pinned)
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of a contiguous tensor that does not keep its memory alive. Check its address before each use."""
+    storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, tensor.nbytes)
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, (tensor.numel(),), (1,))
+
+
+class Copies:
+    """Copies each second tensor into the first, casting. On CUDA they are only enqueued, in a few launches."""
+
+    def __init__(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        self._batches: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+        for pair in pairs:
+            # One odd pair would send a whole batch down torch's launch-per-tensor path.
+            targets, sources = self._batches[tuple((each.dtype, each.device, each.is_contiguous()) for each in pair)]
+            targets.append(pair[0])
+            sources.append(pair[1])
+
+    @torch.inference_mode()
+    def run(self) -> None:
+        for targets, sources in self._batches.values():
+            to_pinned = sources[0].is_cuda and targets[0].is_contiguous() and targets[0].is_pinned()
+            torch._foreach_copy_(targets, sources, non_blocking=to_pinned)

@@ -56,7 +56,11 @@ def small(source: str) -> ConfigContainer:
 def tiny() -> ConfigContainer:
     job = TinyJob.read()
     cfg = small(job.pretrained or "assets")
-    cfg.train.train_iters, cfg.optimizer.lr, cfg.scheduler.override_opt_param_scheduler = job.steps, 3e-3, True
+    cfg.train.train_iters, cfg.optimizer.lr, cfg.scheduler.override_opt_param_scheduler = (
+        job.steps,
+        job.learning_rate,
+        True,
+    )
     cfg.checkpoint.save = cfg.checkpoint.load = "checkpoints" if job.checkpoint_every else None
     cfg.checkpoint.save_interval, cfg.checkpoint.pretrained_checkpoint = job.checkpoint_every, job.pretrained
     cfg.peft = LoRA(dim=4, alpha=8) if job.lora else None

@@ -94,7 +94,7 @@ def tiny() -> Trainer.Config:
     parallelism = ParallelismConfig(**defaults | degrees)
     stock = small(job.pretrained or "assets", parallelism, job.recipe, data_files="text.txt", cache_dir="datasets")
     config = derive(stock, RecordingTrainer.Config)
-    config.training.steps, config.debug.seed, config.optim.optimizer.optimizers[0].lr = job.steps, 0, 3e-3
+    config.training.steps, config.debug.seed, config.optim.optimizer.optimizers[0].lr = job.steps, 0, job.learning_rate
     if job.pretrained:
         config.checkpointer = CheckpointManager.Config(initial_load_in_hf=True, load_only=True)
     elif job.checkpoint_every:
