@@ -1,7 +1,5 @@
 """What ModelExpress's own planner reads of Llama-70B for one TP8 rank, with and without `rollout_tp`.
 
-    python -m benchmarks.rollout_tp
-
 Each of 64 ranks is bound in turn on meta tensors, through the engine's own export. No bytes move.
 """
 
@@ -72,11 +70,11 @@ def fsdp64(layers, tiles):
 
 
 def owned_ranges(parameters, rank, ranks):
-    """As Megatron lays them out: parameters in reverse order, in buckets of 40M elements, each split evenly."""
+    """As Megatron lays them out: parameters in reverse order, in buckets of 40M elements or more, each split evenly."""
     ranges, bucket = {}, []
     for parameter in reversed(parameters):
         bucket.append(parameter)
-        if (size := sum(map(torch.numel, bucket))) >= 40_000_000 or parameter is parameters[0]:
+        if (size := sum(map(torch.numel, bucket))) >= max(40_000_000, 1_000_000 * ranks) or parameter is parameters[0]:
             share, at = -(-size // (128 * ranks)) * 128, 0
             for member in bucket:
                 ranges[member] = (max(rank * share - at, 0), min((rank + 1) * share - at, member.numel()))
@@ -138,7 +136,7 @@ def plan(slots, rank=3):
     )
 
 
-def main():
+def report():
     print("| Trainer | `rollout_tp` | Read / needed | Full-tensor buffers | Descriptors |\n|---|---|---|---|---|")
     for engine, title in (("torchtitan", "torchtitan, FSDP64"), ("megatron", "Megatron, TP4 x DP16")):
         with RankLauncher(f"mx_plugins.testing.{engine}.recipe") as launcher:
@@ -146,7 +144,3 @@ def main():
                 cost = plan(slots(launcher, engine, 80, tiles))
                 figures = f"{cost.read / cost.needed:.2f} | {cost.buffers / 1e9:.1f} GB | {cost.descriptors:,}"
                 print(f"| {title} | {tiles} | {figures} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

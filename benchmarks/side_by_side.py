@@ -1,11 +1,10 @@
 """mx_plugins and its peers on the same weights, in one run, with every result's bytes checked.
 
-    python -m benchmarks.side_by_side [WORKLOAD ...]
-
 Two ranks hold fp32 FSDP2 shards in host memory, and readers want them in bf16. Times are medians, in milliseconds.
+Memory is what stays resident, as a multiple of the wire bytes (trainers together) or of what a reader needs.
 """
 
-import argparse
+import ctypes
 import gc
 import logging
 import os
@@ -14,9 +13,11 @@ import tempfile
 import time
 import warnings
 import zlib
+from math import prod
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -85,9 +86,17 @@ def expected(job, name, step):
     return values(name, job.shapes[name], step)[job.boxes[name].within(Box.whole(job.shapes[name]))]
 
 
+def private_bytes():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    info = psutil.Process().memory_info()
+    return info.rss - info.shared
+
+
 def time_method(job, kind):
     for name, local in job.local.items():
         local.copy_(expected(job, name, -1) if job.trains else 0)
+    before = private_bytes()
     method, spans = kind(job), []
     for step in range(job.rounds):
         if job.trains:
@@ -104,40 +113,37 @@ def time_method(job, kind):
         marks = torch.tensor([-start, sent - start if job.trains else 0, time.monotonic()], dtype=torch.float64)
         dist.all_reduce(marks, dist.ReduceOp.MAX)
         spans.append((marks[1].item(), (marks[2] + marks[0]).item()))
+    held = 2 * sum(map(prod, job.shapes.values())) if job.trains else sum(local.nbytes for local in job.local.values())
+    memory = max(private_bytes() - before, 0) / held
     if method.exact and not job.trains:
         for name, local in job.local.items():
             assert torch.equal(local, expected(job, name, job.rounds - 1).to(BF16)), f"{kind.title} got {name} wrong"
     method.close()
     dist.barrier()
-    return [1e3 * statistics.median(column) for column in zip(*spans[WARM_UP:], strict=True)]
+    return [1e3 * statistics.median(column) for column in zip(*spans[WARM_UP:], strict=True)] + [memory]
 
 
-def run(workload, url, scratch, rounds, chosen):
+def run(workload, url, scratch, rounds):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     job = set_up(workload, url, scratch, rounds + WARM_UP)
-    times = {kind.title: time_method(job, kind) for kind in METHODS if not chosen or kind.__name__ in chosen}
-    return times, job.bytes_read / sum(local.nbytes for local in job.local.values())
+    results = {kind.title: time_method(job, kind) for kind in METHODS}
+    return results, job.bytes_read / sum(local.nbytes for local in job.local.values())
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", nargs="*", choices=[kind.__name__ for kind in METHODS])
-    args = parser.parse_args()
+def report(workloads, rounds=5):
+    """Prints the tables, and returns each workload's end-to-end times by method."""
+    totals = {}
     with RankLauncher("benchmarks.side_by_side", "mx_plugins.testing.modelexpress") as launcher:
-        for workload in args.workloads:
+        for workload in workloads:
             shapes, readers, _ = WORKLOADS[workload]
             with ControlServer(port=0) as server, tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
-                *_, (times, ratio) = launcher.run(
-                    2 + readers, run, workload, server.address, Path(scratch), args.rounds, args.only, timeout=1800
-                )
-            print(f"\n{workload}: {len(shapes)} tensors; mx_plugins reads {ratio:.2f}x what a reader needs\n")
-            print("| Method | Trainer blocked | End to end |\n|---|---|---|")
-            for title, (blocked, total) in times.items():
-                print(f"| {title} | {blocked:.0f} | {total:.0f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+                ranks = launcher.run(2 + readers, run, workload, server.address, Path(scratch), rounds, timeout=1800)
+            (results, ratio), size = ranks[-1], 2 * sum(map(prod, shapes.values()))
+            print(f"\n{workload}: {len(shapes)} tensors, {size / 1e6:.0f} MB; ours reads {ratio:.2f}x what is needed\n")
+            print("| Method | Trainer blocked | End to end | Trainer memory | Reader memory |\n" + "|---" * 5 + "|")
+            for title, (blocked, total, memory) in results.items():
+                trainers = sum(each[title][2] for each, _ in ranks[:2])
+                print(f"| {title} | {blocked:.0f} | {total:.0f} | {trainers:.2f} | {memory:.2f} |", flush=True)
+            totals[workload] = {title: result[1] for title, result in results.items()}
+    return totals

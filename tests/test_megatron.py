@@ -252,8 +252,15 @@ def reuse_gradient_buffer(cfg):
     model.fresh_ranges = fresh_ranges
 
 
-def test_where_the_owned_range_may_be_stale_the_sync_is_forced(megatron, url, tmp_path):
+def allow_few_boxes(cfg):
+    from mx_plugins.megatron import model
+
+    model.MOST_BOXES = 10
+
+
+@pytest.mark.parametrize("prepare", [reuse_gradient_buffer, allow_few_boxes])
+def test_where_the_owned_ranges_may_be_stale_or_are_too_many_the_sync_is_forced(megatron, url, tmp_path, prepare):
     TinyJob(changes=OVERLAP, steps=3, mx=on_policy(url), export_steps=[3]).write(tmp_path)
-    job = megatron.start(2, train_megatron, tmp_path, reuse_gradient_buffer)
+    job = megatron.start(2, train_megatron, tmp_path, prepare)
     assert_exported(follow_job(job, url), tmp_path, [3])
     assert job.result() == [SYNC] * 2

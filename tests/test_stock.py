@@ -134,7 +134,7 @@ def test_our_subscriber_pulls_from_the_stock_trainer(stock, url):
 
 @pytest.mark.parametrize("engine", ["torchtitan", "megatron"])
 def test_tiles_keep_the_stock_plan_for_llama_70b_tight(request, stock, engine):
-    """Two of its eighty layers; `benchmarks/rollout_tp.py` plans them all."""
+    """Two of its eighty layers; the benchmark plans them all."""
     launcher = (
         request.getfixturevalue("megatron")
         if engine == "megatron"

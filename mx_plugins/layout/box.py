@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
+from operator import add, mul, sub
 from typing import NamedTuple
 
 from mx_plugins.errors import LayoutError
@@ -29,8 +31,8 @@ class Box(NamedTuple):
         if self == other:
             return self
         offset = tuple(map(max, self.offset, other.offset))
-        shape = tuple(min(a + m, b + n) - start for start, a, m, b, n in zip(offset, *self, *other, strict=True))
-        return Box(offset, shape) if all(size > 0 for size in shape) else None
+        shape = tuple(map(sub, map(min, map(add, *self), map(add, *other)), offset))
+        return Box(offset, shape) if min(shape) > 0 else None
 
     def with_range(self, dim: int, start: int, stop: int) -> "Box":
         """This box, spanning `start` to `stop` along one dimension."""
@@ -44,11 +46,22 @@ class Box(NamedTuple):
 
     def position(self, origin: Sequence[int], strides: Sequence[int]) -> int:
         """How many elements lie between `origin` and this box's first element."""
-        return sum((a - b) * stride for a, b, stride in zip(self.offset, origin, strides, strict=True))
+        return sum(map(mul, map(sub, self.offset, origin), strides))
 
 
-def row_major_strides(shape: Sequence[int]) -> Shape:
+@lru_cache(maxsize=4096)
+def row_major_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _are_stacked_rows(shape: Shape, boxes: Sequence[Box]) -> bool:
+    """The common cover, checked quickly."""
+    end, zeros, rest = 0, (0,) * (len(shape) - 1), shape[1:]
+    for offset, size in sorted(boxes):
+        if offset != (end, *zeros) or size[1:] != rest or not size or size[0] < 1:
+            return False
+        end += size[0]
+    return end == shape[0]
 
 
 def prove_coverage(name: str, shape: Shape, boxes: Sequence[Box]) -> None:
@@ -59,6 +72,8 @@ def prove_coverage(name: str, shape: Shape, boxes: Sequence[Box]) -> None:
     """
     whole = Box.whole(shape)
     if len(boxes) == 1 and boxes[0] == whole:
+        return
+    if shape and _are_stacked_rows(shape, boxes):
         return
     for box in boxes:
         if not len(box.offset) == len(box.shape) == len(shape) or not all(

@@ -32,11 +32,11 @@ class Offer(msgspec.Struct, array_like=True):
     entries: list[Entry]
 
     @classmethod
-    def of(cls, layout: Layout) -> "Offer":
+    def of(cls, layout: Layout, *, shapes: bool = True) -> "Offer":
         entries = [
             Entry(source.name, source.box, str(source.dtype), source.dtype.itemsize) for source in layout.sources
         ]
-        return cls(layout.shapes, layout.aliases, entries)
+        return cls(layout.shapes if shapes else {}, layout.aliases, entries)
 
 
 class Share(msgspec.Struct, array_like=True):
@@ -62,7 +62,7 @@ def divide(engine: str, offers: Sequence[Offer], mirror: bool) -> Division:
     for rank, offer in enumerate(offers):
         alike[tuple(sorted(offer.entries)) if mirror else rank].append(rank)
     # Sorting by content keeps slot ids independent of which rank holds which partition.
-    parties = sorted(alike.values(), key=lambda ranks: _digest(sorted(offers[ranks[0]].entries)))
+    parties = sorted(alike.values(), key=lambda ranks: digest_of(sorted(offers[ranks[0]].entries)))
     holders: dict[Entry, list[int]] = defaultdict(list)
     for party, ranks in enumerate(parties):
         for entry in offers[ranks[0]].entries:
@@ -82,14 +82,14 @@ def divide(engine: str, offers: Sequence[Offer], mirror: bool) -> Division:
         names = {entry.name for entry, _ in parts}
         tied = {name: owner for name, owner in sorted(aliases.items()) if owner in names}
         described = sorted((entry.name, shapes[entry.name], entry.dtype, box) for entry, box in parts)
-        slot_id = f"{engine}:partition:{_digest([described, tied])}" if parts else None
+        slot_id = f"{engine}:partition:{digest_of([described, tied])}" if parts else None
         for rank in ranks:
             index = {entry: i for i, entry in enumerate(offers[rank].entries)}
             shares[rank] = Share(slot_id, [(index[entry], box) for entry, box in parts], tied)
     return Division(shares, len(shapes), sum(entry.box.numel * entry.itemsize for entry in holders))
 
 
-def _digest(value: object) -> str:
+def digest_of(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
 
 

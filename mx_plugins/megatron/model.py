@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.bridge import AutoBridge
 from megatron.bridge.models.conversion.utils import unwrap_model
 from megatron.bridge.training.train import force_param_sync
@@ -18,6 +19,8 @@ from mx_plugins.layout.trace import LocalGather, Traced
 from mx_plugins.megatron.parameters import Parameter, Ranges, fresh_ranges
 
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+MOST_BOXES = 350_000
+"""About 100 MB of manifests. If the owned ranges make more, syncing and dealing whole tensors costs readers less."""
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -82,7 +85,7 @@ class _Export:
             task, param_weight=weight, export_hook=note, global_param_name=parameter.key.replace(".to_wrap", "")
         )
 
-    def trace(self, dtype: str | None, ranges: Ranges | None) -> Layout:
+    def trace(self, config: PublishConfig, ranges: Ranges | None) -> Layout:
         tasks, masters = [], set()
         for key, parameter in self.parameters.items():
             weight = parameter.task.param_weight
@@ -95,7 +98,9 @@ class _Export:
             ):
                 masters.add(key)
         described = getattr(getattr(self._hf, "config", self._hf), "dtype", None)
-        wire = getattr(torch, dtype) if dtype else described if described in _FLOATS else self._params_dtype
+        wire = (
+            getattr(torch, config.dtype) if config.dtype else described if described in _FLOATS else self._params_dtype
+        )
 
         def wire_dtype(own: torch.dtype, keys: Collection[str]) -> torch.dtype:
             kept = own not in _FLOATS or (own == torch.float32 and not (keys and masters.issuperset(keys)))
@@ -107,6 +112,8 @@ class _Export:
             if key.endswith(_EMBEDDING):
                 head = self._bridge.mapping_registry().megatron_to_hf_lookup(key.removesuffix(_EMBEDDING) + _HEAD)
                 layout.tie(head.hf_param if head else "lm_head.weight", key)
+        matrices = {key: each.task.megatron_module for key, each in self.parameters.items() if each.tensor().ndim > 1}
+        layout.tile({key for key, module in matrices.items() if is_row_parallel(module)}, config.rollout_tp)
         return layout
 
     def gather(self, names: Collection[str], layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
@@ -118,6 +125,12 @@ class _Export:
             self._task(each, each.derive(wanted=True) if each.adapter is not None else each.tensor()) for each in chosen
         ]
         return ((name, tensor) for name, tensor in self._stream(tasks) if name in names)
+
+
+def _boxes_in_job(layout: Layout, chunk: torch.nn.Module) -> int:
+    count = torch.tensor(len(layout.sources), device="cuda" if next(chunk.parameters()).is_cuda else "cpu")
+    dist.all_reduce(count)
+    return int(count)
 
 
 @torch.no_grad()
@@ -133,9 +146,9 @@ def bind_model(
     lazy = bool(ddp and ddp.overlap_param_gather and not any(parameter.sharded for parameter in parameters))
     # With an overlapped gather, each rank publishes the range that it has just updated. Failing that, it must sync.
     ranges = fresh_ranges(optimizer) if lazy and config.replicas == "split" and not derived else None
-    layout = export.trace(config.dtype, ranges)
-    rows = {each.key for each in parameters if is_row_parallel(each.task.megatron_module) and each.tensor().ndim > 1}
-    layout.tile(rows, config.rollout_tp)
+    layout = export.trace(config, ranges)
+    if lazy and _boxes_in_job(layout, chunks[0]) > MOST_BOXES and ranges is not None:
+        layout, ranges = export.trace(config, None), None
     untraced = layout.untraced
     sync = lazy and (ranges is None or bool(untraced))
 

@@ -13,7 +13,8 @@ from rich.filesize import decimal
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, MxError, WaitTimeout, listing
 from mx_plugins.layout.binding import Binding
-from mx_plugins.layout.replicas import Offer, Share, divide
+from mx_plugins.layout.bulk import paused_gc
+from mx_plugins.layout.replicas import Offer, Share, digest_of, divide
 from mx_plugins.protocol import refit_pb2, run_pb2, runs
 from mx_plugins.protocol.address import DEFAULT_ADDRESS, local_host, named_server
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, Control
@@ -52,11 +53,12 @@ class Node:
         self.board: Board | None = None
         self.lifecycle: Lifecycle | None = None
         self._released, self._left = 0, False
-        with ExitStack() as self._open:
+        with paused_gc(), ExitStack() as self._open:
             self.ranks = Ranks(group, self.host, config.timeout)
             self._open.callback(self.ranks.close)
             self.ranks.lead(self._host_control_plane, None)
-            share = self.ranks.exchange(lambda: self._offer(binding), tuple[dict[str, Any], Offer], self._divide, Share)
+            first = self.ranks.exchange(lambda: self._bind(binding), tuple[dict[str, Any], str], self._compare, bool)
+            share = self.ranks.exchange(lambda: Offer.of(self.binding.layout, shapes=first), Offer, self._divide, Share)
             self.run_id, endpoint = self.ranks.exchange(
                 lambda: self._serve(share), _Report, self._announce, tuple[str, str]
             )
@@ -76,16 +78,22 @@ class Node:
                     "otherwise start one with `mx-plugins serve --port PORT` and set server_url to it"
                 ) from None
 
-    def _offer(self, binding: Callable[[], Binding]) -> tuple[dict[str, Any], Offer]:
+    def _bind(self, binding: Callable[[], Binding]) -> tuple[dict[str, Any], str]:
         self.binding = binding()
-        return asdict(self.config) | {"server_url": self._named is None}, Offer.of(self.binding.layout)
+        return asdict(self.config) | {"server_url": self._named is None}, digest_of(self.binding.layout.shapes)
 
-    def _divide(self, offers: list[tuple[dict[str, Any], Offer]]) -> list[Share]:
-        for rank, (settings, _) in enumerate(offers):
-            if differing := [name for name, value in settings.items() if value != offers[0][0][name]]:
+    def _compare(self, ranks: list[tuple[dict[str, Any], str]]) -> list[bool]:
+        """The ranks of a pipeline stage all know the same names and shapes, so only the first need send them."""
+        first: dict[str, int] = {}
+        for rank, (settings, shapes) in enumerate(ranks):
+            if differing := [name for name, value in settings.items() if value != ranks[0][0][name]]:
                 raise ConfigError(f"rank {rank} and rank 0 have different settings for {listing(differing)}")
-        self.division = divide(self.binding.engine, [offer for _, offer in offers], self.config.replicas == "mirror")
-        return self.division.shares
+            first.setdefault(shapes, rank)
+        return [first[shapes] == rank for rank, (_, shapes) in enumerate(ranks)]
+
+    def _divide(self, offers: list[Offer]) -> list[Share]:
+        shares, self._tensors, self._nbytes = divide(self.binding.engine, offers, self.config.replicas == "mirror")
+        return shares
 
     def _serve(self, share: Share) -> _Report:
         layout = self.binding.layout
@@ -122,8 +130,7 @@ class Node:
         buffers = len(self.staging.arenas)
         self.lifecycle = Lifecycle(self._control, self.board, self._server.address, by_slot, buffers)
         lines = [
-            f"Publishing {self.model_name!r}: {self.division.tensors} tensors, {decimal(self.division.nbytes)}, "
-            f"{len(by_slot)} slots",
+            f"Publishing {self.model_name!r}: {self._tensors} tensors, {decimal(self._nbytes)}, {len(by_slot)} slots",
             f"staging: {self.config.staging}, up to {buffers} x {decimal(max(each.staged for each in reports))} a rank",
             f"transport: {listing(sorted({each.transport for each in reports} - {''}))}",
             f"readers connect to: {self.address}" + " (hosted by rank 0)" * (self._named is None),

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from mx_plugins.errors import LayoutError, suggestion
 from mx_plugins.layout.box import Box, Shape, row_major_strides
 from mx_plugins.layout.shards import held_boxes, local_tensor
 from mx_plugins.subscribe.catalog import Entry, Part, Table
-from mx_plugins.transport.memory import Copies, aligned, allocate, memory_kind, typed
+from mx_plugins.transport.memory import Copies, aligned, allocate, memory_kind
 from mx_plugins.transport.nixl import Batch
 
 DESCRIPTOR_BYTES = 16 << 10
@@ -22,14 +23,14 @@ FREE_DESCRIPTORS = 4096
 """A plan with no more than this reads exactly what it needs, however narrow the gaps."""
 
 
-@dataclass
+@dataclass(slots=True)
 class _Read:
     part: Part
     box: Box
     region: Box
     dtype: torch.dtype
     device: torch.device
-    targets: list[torch.Tensor] = field(default_factory=list)
+    targets: list[torch.Tensor]
 
     def rows(self, to_strides: Shape | None = None) -> int:
         """How many leading dimensions of the region are not contiguous at both ends."""
@@ -53,15 +54,17 @@ class _Read:
         cut = next(dim + 1 for dim, size in enumerate(self.region.shape) if size > 1)
         return Box(self.region.offset[:cut] + self.box.offset[cut:], self.region.shape[:cut] + self.box.shape[cut:])
 
-    def spans(self, landing: torch.Tensor) -> Iterator[tuple[int, int, int, int]]:
+    def spans(self, landing: torch.Tensor) -> list[tuple[int, int, int, int]]:
         """For each contiguous run: the box's address index, the offset in it, the local address and the length."""
+        if self.region == self.box and landing.is_contiguous():
+            return [(self.part.address, 0, landing.data_ptr(), landing.nbytes)]
         size, strides = self.dtype.itemsize, row_major_strides(self.box.shape)
         rows = self.rows(landing.stride())
         runs = [(self.region.position(self.box.offset, strides), 0)]
         for count, step, to_step in zip(self.region.shape[:rows], strides, landing.stride(), strict=False):
             runs = [(at + i * step, to + i * to_step) for at, to in runs for i in range(count)]
         address, length = landing.data_ptr(), prod(self.region.shape[rows:]) * size
-        return ((self.part.address, at * size, address + to * size, length) for at, to in runs)
+        return [(self.part.address, at * size, address + to * size, length) for at, to in runs]
 
 
 class _Group(NamedTuple):
@@ -87,15 +90,17 @@ def _find_reads(catalog: Mapping[str, Entry], targets: Mapping[str, torch.Tensor
             if same != entry:
                 raise LayoutError(f"{name} and {twin} are tied here, but are separate tensors in the version")
             continue
+        device, strides = local.device, local.stride()
         for wanted, place in held_boxes(name, target):
-            view = local[place.within(Box.whole(local.shape))]
+            start = local.storage_offset() + place.position((0,) * local.ndim, strides)
             for box, part in entry.parts.items():
-                if (region := box.intersect(wanted)) is not None:
-                    read = reads.setdefault(
-                        (part, region, local.device), _Read(part, box, region, entry.dtype, local.device)
-                    )
-                    read.targets.append(view if region == wanted else view[region.within(wanted)])
-    return sorted(reads.values(), key=lambda read: read.part)
+                if (region := box if wanted.shape == entry.shape else box.intersect(wanted)) is not None:
+                    view = local.as_strided(region.shape, strides, start + region.position(wanted.offset, strides))
+                    if read := reads.get((part, region, device)):
+                        read.targets.append(view)
+                    else:
+                        reads[part, region, device] = _Read(part, box, region, entry.dtype, device, [view])
+    return sorted(reads.values(), key=attrgetter("part"))
 
 
 class Plan:
@@ -128,8 +133,13 @@ class Plan:
             sizes[read.device] += aligned(read.region.numel * size)
         scratch = {device: allocate(nbytes, device) for device, nbytes in sizes.items()}
         self.memory += scratch.values()
+        kinds = {(read.device, read.dtype) for read, _, _ in staged}
+        arenas = {(device, dtype): scratch[device].view(dtype) for device, dtype in kinds}
         for read, wanted, start in staged:
-            landing = typed(scratch[read.device], start, read.region.numel, read.dtype).view(read.region.shape)
+            shape = read.region.shape
+            landing = arenas[read.device, read.dtype].as_strided(
+                shape, row_major_strides(shape), start // read.dtype.itemsize
+            )
             spans[_Group(read.part.table, read.device, True)] += read.spans(landing)
             value = landing if wanted == read.region else landing[wanted.within(read.region)]
             installs += [(target, value) for target in read.targets]

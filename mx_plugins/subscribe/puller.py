@@ -9,6 +9,7 @@ from math import prod
 import torch
 
 from mx_plugins.errors import PullError, listing
+from mx_plugins.layout.bulk import paused_gc
 from mx_plugins.layout.shards import fingerprint
 from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
@@ -134,13 +135,14 @@ class Puller:
     def _fetch(
         self, shards: list[pb.Shard], into: Tensors | None, direct: bool, deadline: Deadline
     ) -> tuple[Plan, Tensors]:
-        tables = self._load_tables(shards, deadline)
-        peers = {table.manifest.agent_name for table in tables}
-        if self._peers.isdisjoint(peers) or [table.layout_key for table in tables] != self._layouts:
-            self.close()  # Another run: let go of the old one's connections.
-            self._catalog, self._layouts = merge(tables), [table.layout_key for table in tables]
-        self._peers |= peers
-        route = self._route(into, direct)
+        with paused_gc():
+            tables = self._load_tables(shards, deadline)
+            peers = {table.manifest.agent_name for table in tables}
+            if self._peers.isdisjoint(peers) or [table.layout_key for table in tables] != self._layouts:
+                self.close()  # Another run: let go of the old one's connections.
+                self._catalog, self._layouts = merge(tables), [table.layout_key for table in tables]
+            self._peers |= peers
+            route = self._route(into, direct)
         self.wrote_targets |= direct and into is not None
         try:
             route.read(tables, deadline)

@@ -82,11 +82,12 @@ def _fork(ranks: int, function: Callable[..., Any], args: tuple[Any, ...], timeo
     processes, pending, results = [], dict[Any, int](), {}
     try:
         for rank in range(ranks):
-            ours, theirs = context.Pipe(duplex=False)
+            ours, theirs = context.Pipe()
             processes.append(context.Process(target=_rank, args=(theirs, rank, ranks, port, function, args)))
             processes[-1].start()
             theirs.close()
             pending[ours] = rank
+        first = next(iter(pending))
         while pending:
             if not (ready := wait(list(pending), deadline.left())):
                 raise TimeoutError(f"ranks {sorted(pending.values())} did not finish in {timeout:g} s")
@@ -99,6 +100,7 @@ def _fork(ranks: int, function: Callable[..., Any], args: tuple[Any, ...], timeo
                 failure = f"it exited with code {processes[rank].exitcode}"
             if failure:
                 raise RuntimeError(f"rank {rank} failed: {failure}")
+        first.send(None)
         for process in processes:
             process.join(10)
         return [results[rank] for rank in range(ranks)]
@@ -116,3 +118,5 @@ def _rank(
         pipe.send_bytes(pickle.dumps((None, function(*args))))
     except BaseException:
         pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
+    if rank == 0:  # It hosts the store, which the others may still need.
+        pipe.recv()

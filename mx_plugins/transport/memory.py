@@ -80,11 +80,19 @@ class Copies:
 
     def __init__(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
         self._batches: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
-        for pair in pairs:
+        for target, source in pairs:
             # One odd pair would send a whole batch down torch's launch-per-tensor path.
-            targets, sources = self._batches[tuple((each.dtype, each.device, each.is_contiguous()) for each in pair)]
-            targets.append(pair[0])
-            sources.append(pair[1])
+            kind = (
+                source.dtype,
+                source.device,
+                source.is_contiguous(),
+                target.dtype,
+                target.device,
+                target.is_contiguous(),
+            )
+            targets, sources = self._batches[kind]
+            targets.append(target)
+            sources.append(source)
 
     @torch.inference_mode()
     def run(self) -> None:
