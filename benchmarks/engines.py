@@ -1,11 +1,10 @@
 """What publishing adds to each step of the real engines: SmolLM2-135M on two data-parallel ranks.
 
-A step on a CPU varies by more than a publish takes. So each method is timed by itself, inside the running job, right
-after the optimizer: from the hook until all its work is done, background work included.
+One job runs several steps under each method in turn. A step on a CPU varies by more than a fast publish takes, so the
+hook is also timed by itself, until all its work is done. ModelExpress comes last, as its thread spins from then on.
 """
 
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -22,40 +21,40 @@ from mx_plugins.publish.schedule import Schedule
 from mx_plugins.testing.launch import RankLauncher
 from mx_plugins.testing.tiny import TinyJob
 
-STEPS, WARM_UP = 7, 2
+TITLES = ["Nothing", "mx_plugins", "The engine's export", "ModelExpress 0.7.0"]
+ROUNDS = 7
+STEPS = ROUNDS * len(TITLES)
 
 
 def time_hooks(url, state, export):
-    """Wraps the step hook, and returns the lists that it fills."""
-    from modelexpress_rl import WeightVersionRef
+    """Replaces the step hook. Returns the seconds that each method took in the hook, and for its whole step."""
+    times, after_step, stock, ended = {title: [] for title in TITLES}, Schedule.after_step, [], [0.0]
 
-    from mx_plugins.testing.modelexpress import stock_trainer
+    def ours(schedule, step):
+        after_step(schedule, step)
+        schedule._last.wait()
 
-    times, after_step, stock = {}, Schedule.after_step, []
+    def modelexpress(_, step):
+        from modelexpress_rl import WeightVersionRef
 
-    def timed(title, *actions):
-        dist.barrier()
-        start = time.perf_counter()
-        for suffix, action in zip(title, actions, strict=True):
-            action()
-            times.setdefault(suffix, []).append(time.perf_counter() - start)
+        from mx_plugins.testing.modelexpress import stock_trainer
 
-    def hook(schedule, step):
         if not stock:
             stock.append(stock_trainer("stock", url))
-            slots = [None] * dist.get_world_size()
+            slots, control = [None] * dist.get_world_size(), Control(url, "stock", refit_pb2.TRAINER, "")
             dist.all_gather_object(slots, stock[0].bind_tensors(state()))
-            for number in range(1, STEPS + 1):
-                Control(url, "stock", refit_pb2.TRAINER, "").create_version(
-                    f"v{number}", f"v{number}", sorted(set(slots))
-                )
-        timed(
-            ["mx_plugins, blocked", "mx_plugins, until READY"],
-            lambda: after_step(schedule, step),
-            lambda: schedule._last.wait(),
-        )
-        timed(["ModelExpress 0.7.0"], lambda: stock[0].publish_version(version=WeightVersionRef(f"v{step}")))
-        timed(["The engine's export"], export)
+            for number in range(step, STEPS + 1):
+                control.create_version(f"v{number}", f"v{number}", sorted(set(slots)))
+        stock[0].publish_version(version=WeightVersionRef(f"v{step}"))
+
+    def hook(schedule, step):
+        turn = (step - 1) // ROUNDS
+        dist.barrier()
+        start = time.perf_counter()
+        [lambda *_: None, ours, lambda *_: export(), modelexpress][turn](schedule, step)
+        end = time.perf_counter()
+        times[TITLES[turn]].append((end - start, end - ended[0]))
+        ended[0] = end
 
     Schedule.after_step = hook
     return times
@@ -111,7 +110,7 @@ def quietly(engine, folder, url):
 
 def report():
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
-    print("\n| Engine | Method | Milliseconds a step |\n|---|---|---|")
+    print("\n| Engine | Method | In the hook | Whole step |\n|---|---|---|---|")
     for engine in (torchtitan, megatron):
         changes = {"train.global_batch_size": 4} if engine is megatron else {}
         with (
@@ -123,6 +122,7 @@ def report():
                 Path(folder)
             )
             ranks = launcher.run(2, quietly, engine, folder, server.address, timeout=1800)
-        for title in ranks[0]:
-            slowest = [max(times) for times in zip(*(rank[title] for rank in ranks), strict=True)]
-            print(f"| {engine.__name__} | {title} | {1e3 * statistics.median(slowest[WARM_UP:]):.0f} |", flush=True)
+        for title in TITLES:
+            slowest = torch.tensor([rank[title][2:] for rank in ranks]).amax(0)  # Two rounds warm up.
+            hook, step = (1e3 * slowest.median(0).values).tolist()
+            print(f"| {engine.__name__} | {title} | {hook:.0f} | {step:.0f} |", flush=True)

@@ -127,6 +127,7 @@ def run(workload, url, scratch, rounds):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     job = set_up(workload, url, scratch, rounds + WARM_UP)
+    gc.freeze()  # Keeps the collections between rounds short.
     results = {kind.title: time_method(job, kind) for kind in METHODS}
     return results, job.bytes_read / sum(local.nbytes for local in job.local.values())
 

@@ -6,6 +6,8 @@ import hashlib
 import json
 import math
 import socket
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -453,3 +455,18 @@ def test_storage_is_not_pinned_and_is_followed_when_it_comes_back(url):
         weight.data.fill_(4)
         trainer.publish(4)
         assert reader.pull(min_step=4).tensors["w"].unique().tolist() == [4]
+
+
+def test_a_process_that_dies_without_closing_leaves_nothing_ready(url):
+    script = f"""
+import torch
+from mx_plugins import PublishConfig, Publisher
+publisher = Publisher(PublishConfig(model_name="m", server_url="{url}"))
+publisher.bind({{"w": torch.ones(2)}})
+publication = publisher.publish(1)
+publication.wait()
+raise SystemExit(publication.version_id)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    with control(url) as client:
+        assert done.returncode == 1 and client.version(done.stderr.strip()).state == pb.RELEASING

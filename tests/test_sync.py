@@ -149,7 +149,7 @@ def test_a_restart_during_the_update_is_not_taken_for_success(url, publish, vllm
     server.before["start_weight_update"] = restart_once
     with VllmSync("m", server.url, url) as fleet:
         assert fleet.sync() == {server.url: 0}
-    assert server.values == [0] and not server.paused and server.calls.count("update_weight_version") == 2
+    assert server.values == [0] and not server.paused and server.calls.count("get_world_size") == 2
 
 
 def test_a_shut_down_transfer_engine_is_found_out(url, publish, vllm):
@@ -226,3 +226,48 @@ def test_the_command(url, publish, vllm):
         finally:
             process.terminate()
     assert process.returncode == 0 and not one.paused and not two.paused
+
+
+def test_a_later_sync_knows_of_the_late_replies_that_an_earlier_one_caused(url, publish, vllm):
+    server = vllm(2)
+    for step, broken in enumerate([None, server.workers[0], None, server.workers[1], None], 1):
+        publish(step)
+        for worker in server.workers if step > 1 else ():
+            worker.reader.model_name = "other" if worker is broken else "m"
+        with VllmSync("m", server.url, url) as fleet:
+            assert fleet.sync() == {server.url: None if broken else step}
+        assert server.paused == bool(broken)
+    assert server.values == [5, 5] and not server.served_mixed
+
+
+def test_a_server_found_paused_stays_so_if_its_engine_is_shut_down(url, publish, vllm):
+    server = vllm(2)
+    server.paused = True
+    for worker in server.workers:
+        worker.shut_down = True
+    with VllmSync("m", server.url, url) as fleet:
+        assert fleet.sync() == {server.url: None}
+    assert server.paused
+
+
+def test_a_server_initialised_for_another_name_is_refused(url, publish, vllm):
+    server = vllm()
+    with VllmSync("m", server.url, url) as fleet:
+        fleet.sync()
+    with publisher(url, model_name="other") as trainer, VllmSync("other", server.url, url) as fleet:
+        trainer.bind({"w": torch.ones(2)})
+        trainer.publish(1)
+        with pytest.raises(ConfigError, match="ignores a second init"):
+            fleet.sync()
+    assert not server.paused
+
+
+def test_a_start_whose_answer_was_lost_and_a_failed_resume_are_made_good(url, publish, vllm):
+    server = vllm()
+    server.before["start_weight_update"] = lambda: (server.workers[0].start_weight_update(), 1 / 0)
+    with VllmSync("m", server.url, url) as fleet:
+        assert fleet.sync() == {server.url: None}
+        server.before = {"resume": lambda: server.before.clear() or 1 / 0}
+        fleet.sync()
+        assert server.values == [0] and server.paused
+    assert not server.paused

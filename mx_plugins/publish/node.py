@@ -1,6 +1,8 @@
 """One rank's share of a run: the services that bind starts, and their orderly end."""
 
+import atexit
 import logging
+import os
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -66,7 +68,16 @@ class Node:
             self._open.callback(self._leader.close)
             self.heartbeat = Heartbeat(self._beat, min(HEARTBEAT, config.timeout / 4))
             self._open.callback(self.heartbeat.stop)
+            if self.lifecycle and self._named:
+                atexit.register(self._retire_at_exit, os.getpid())
+                self._open.callback(atexit.unregister, self._retire_at_exit)
             self._open = self._open.pop_all()
+
+    def _retire_at_exit(self, pid: int) -> None:
+        """For a job that dies without closing, as Bridge's do. No thread can start this late, so servers are left."""
+        if self.lifecycle and os.getpid() == pid:
+            with suppress(MxError):
+                self.lifecycle.close()
 
     def _host_control_plane(self) -> None:
         if self._named is None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Literal, Self, get_args
 
 from mx_plugins.config import PublishConfig, clean_model_name
-from mx_plugins.errors import ConfigError, MxError, PullError, WaitTimeout
+from mx_plugins.errors import ConfigError, MxError, PullError, WaitTimeout, describe
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol import runs
 from mx_plugins.protocol.address import DEFAULT_ADDRESS, named_server
@@ -41,9 +41,13 @@ class _Follower:
         self.step: int | None = None
         self.error: MxError | None = None
         self._checked_run: str | None = None
-        self._owes_resume = False
+        self._owes_resume, self._failures = False, 0
 
     def close(self) -> None:
+        try:
+            self._resume()
+        except MxError as error:
+            logger.warning("%s. It is still paused", error)
         self.watcher.following = False
         self.watcher.report(release_hold=True)
         for part in (self.watcher, self._control, self.server):
@@ -85,7 +89,8 @@ class _Follower:
             deadline = Deadline(self._timeout)
             before = self.server.prepare(deadline)
             version_id = self.hold(min_step, Deadline(deadline.left(_PAUSED_WAIT)), self._timeout)
-            version = self._control.version(version_id) or pb.Version()
+            if (version := self._control.version(version_id)) is None:
+                raise PullError(f"the control plane has lost {version_id}")
             self.server.update(version_id, before, deadline)
             run_id, number, step = runs.parse_version_key(version.idempotency_key)
             self.version_id, self.step = version_id, step
@@ -104,11 +109,14 @@ class _Follower:
             self.server.resume()
             self._owes_resume = False
 
-    def fail(self, error: MxError) -> None:
+    def fail(self, cause: Exception) -> None:
         """A server that is down or refused stops counting as a follower, so it cannot hold up the trainer."""
+        error = cause if isinstance(cause, MxError) else VllmError(f"{self.server.url}: {describe(cause)}")
+        self._failures = self._failures + 1 if self.error else 1
         if str(error) != str(self.error):
             logger.warning("%s%s", error, ". It stays paused until an update succeeds" * self.server.mixed)
-        self.error, self.watcher.following = error, False
+        # A mixed one counts a little longer, so that a closing trainer still has a version to mend it with.
+        self.error, self.watcher.following = error, self.server.mixed and self._failures < _ATTEMPTS
         self.watcher.report(release_hold=True)
 
     def follow(self, stop: threading.Event) -> None:
@@ -119,6 +127,7 @@ class _Follower:
                     offer = self.watcher.next(Deadline(LONG_POLL), min_step=None, newer=not behind, hold=0)
                 except WaitTimeout as reason:
                     logger.debug("%s", reason)
+                    self._resume()
                     if self.version_id is not None:  # Nothing new, but it may have restarted.
                         self.get_ready(self.version_id)
                     continue
@@ -126,7 +135,7 @@ class _Follower:
                     self.update(None)
                     logger.info("%s is at step %s", self.server.url, self.step)
                 self.error = None
-            except MxError as error:
+            except Exception as error:  # One server's odd answer must not stop the others.
                 self.fail(error)
                 stop.wait(1.0)
 
@@ -178,7 +187,7 @@ class VllmSync:
                     follower.update(min_step)
                     follower.error = None
                     return
-                except MxError as error:
+                except Exception as error:
                     follower.fail(error)
                     if not follower.server.mixed:
                         return
@@ -210,8 +219,11 @@ class VllmSync:
             try:
                 follower.error = None
                 return offer is not None and follower.get_ready(offer.version_id)
-            except (VllmError, PullError, RpcError) as error:
+            except ConfigError:
+                raise
+            except Exception as error:
                 follower.fail(error)
+                follower.version_id = follower.step = None
                 return False
 
         jobs = [self._pool.submit(lacks, follower) for follower in self._followers]

@@ -5,6 +5,7 @@ down. With several workers, each failed call also leaves the later workers' repl
 class exists to tell those answers from real ones.
 """
 
+import re
 import socket
 import uuid
 from collections import Counter
@@ -17,11 +18,10 @@ import httpx
 
 from mx_plugins.errors import ConfigError, MxError
 from mx_plugins.protocol.address import is_loopback, join_address, local_host
-from mx_plugins.protocol.manifest import Manifest
+from mx_plugins.protocol.manifest import Manifest, digest
 from mx_plugins.protocol.timing import Deadline
 
 _RESUME_SECONDS = 10.0
-_MOST_LAG = 32
 _CHECKPOINT_FORMATS = (
     "awq",
     "gptq",
@@ -37,6 +37,10 @@ _CHECKPOINT_FORMATS = (
 
 class VllmError(MxError):
     """A call to a vLLM server failed, or did not do what it said."""
+
+
+class _Refused(VllmError):
+    """It answered with an error."""
 
 
 def clean_url(text: str) -> str:
@@ -58,6 +62,9 @@ class VllmServer:
         self._init_info = {"model_name": model_name, "server_url": control_address}
         # vLLM drops a connection after an error, which would fail the resume that follows on it.
         self._http = httpx.Client(base_url=url, trust_env=False, headers={"Connection": "close"})
+        self._tag, self._label = digest(repr(self._init_info).encode())[:8], ""
+        self._open = False
+        """Some worker may be between the start and the finish of an update."""
         self._marker: str | None = None
         """The weight version that we last gave it. It answers with another once it has restarted."""
         self._workers, self._failed_calls = 1, 0
@@ -78,14 +85,25 @@ class VllmServer:
             if isinstance(error, ConfigError):
                 raise
             raise VllmError(f"{self.url}{path} failed: {type(error).__name__}: {error}") from None
-        raise VllmError(f"{self.url}{path} answered {response.status_code}: {response.text[:300]}")
+        raise _Refused(f"{self.url}{path} answered {response.status_code}: {response.text[:300]}")
 
     def _on_workers(self, path: str, deadline: Deadline, **body: object) -> Any:
         try:
             return self._call("POST", path, deadline, json=body)
         except VllmError:
-            self._failed_calls = min(self._failed_calls + (self._workers > 1), _MOST_LAG)
+            if self._workers > 1:
+                self._failed_calls += 1
+                with suppress(VllmError):
+                    if self.is_as_we_left_it(Deadline(1.0)):
+                        self._mark(Deadline(1.0))
             raise
+
+    def _mark(self, deadline: Deadline, label: str | None = None) -> None:
+        """Leave what a later sync must know in the server's weight version, which a restart resets."""
+        self._label = label or self._label
+        marker = f"{self._label} mx-plugins:{self._tag}:{self._failed_calls}"
+        self._call("POST", "/update_weight_version", deadline, json={"new_version": marker})
+        self._marker = marker
 
     def _init(self, deadline: Deadline) -> None:
         """Does nothing to a worker that has been initialised, which also makes it a way to collect late replies."""
@@ -129,15 +147,25 @@ class VllmServer:
 
     def initialise(self, deadline: Deadline) -> None:
         """For a server that is new to us, or has restarted."""
-        # Whoever paused it may have left it half updated.
-        self.mixed = self._call("GET", "/is_paused", deadline)["is_paused"]
-        self._marker, self._unchanged = None, 0
-        marker = f"mx-plugins:initialised:{uuid.uuid4().hex[:8]}"
+        found = self._call("GET", "/weight_info", deadline)["weight_version"]
+        earlier = re.search(r" mx-plugins:(\w+):(\d+)$", found)
+        if earlier and earlier[1] != self._tag:
+            raise ConfigError(
+                f"the vLLM server at {self.url} was initialised for another model name or control plane, "
+                "and ignores a second init; restart it"
+            )
+        # Whoever paused it may have left it half updated, and may not have lived to count a failed call.
+        self.mixed = self._open = self._call("GET", "/is_paused", deadline)["is_paused"]
+        self._workers, self._unchanged = self._call("GET", "/get_world_size", deadline)["world_size"], 0
+        self._failed_calls = (int(earlier[2]) if earlier else 0) + (self.mixed and self._workers > 1)
         # First, so that finding the marker later proves that the init reached the same process.
-        self._call("POST", "/update_weight_version", deadline, json={"new_version": marker})
-        self._init(deadline)
-        self._workers = self._call("GET", "/get_world_size", deadline)["world_size"]
-        self._marker = marker
+        self._mark(deadline, f"initialised-{uuid.uuid4().hex[:8]}")
+        try:
+            self._recover(deadline)
+            self._init(deadline)
+        except VllmError:
+            self._marker = None
+            raise
 
     def pause(self, mode: str, deadline: Deadline) -> None:
         self._call("POST", "/pause", deadline, params={"mode": mode, "clear_cache": True})
@@ -147,59 +175,60 @@ class VllmServer:
 
     def prepare(self, deadline: Deadline) -> object:
         """The slow part of an update that needs no version yet. Returns what `update` takes."""
-        if self.mixed or self._failed_calls:
-            self._recover(deadline)
+        self._recover(deadline)
         return self._checksums(deadline) if self._unchanged is not None else None
 
     def update(self, version_id: str, before: object, deadline: Deadline) -> None:
         """Install a READY version in a paused server. On return every worker has it."""
+        was_mixed, self._open = self.mixed, True
         self._on_workers("/start_weight_update", deadline)
         self.mixed = True
         self._on_workers("/update_weights", deadline, update_info={"version_id": version_id})
         if not self.is_as_we_left_it(deadline):
             raise VllmError(f"{self.url} restarted, or someone else updated it, during the update")
-        self._on_workers("/finish_weight_update", deadline, weight_version=version_id)
-        self._marker = version_id
+        self._on_workers("/finish_weight_update", deadline)
         for _ in range(self._failed_calls):
             self._init(deadline)
+        self._open = False
         if self._unchanged is not None:
-            self._unchanged = self._unchanged + 1 if self._checksums(deadline) == before else None
+            self._unchanged = self._unchanged + 1 if before is None or self._checksums(deadline) == before else None
         # The first version may be the checkpoint that it loaded, and the proof puts several workers a call behind.
-        if self._unchanged is not None and self._unchanged > (self._workers > 1):
-            self._prove_engine(deadline)
+        if self._unchanged and (was_mixed or self._workers == 1 or self._unchanged > 1):
+            if not self._engine_is_live(deadline):
+                self.mixed = was_mixed
+                raise VllmError(f"{self.url} accepts updates without applying them: its transfer engine is shut down")
+            self._unchanged = None
         self.mixed = False
+        self._mark(deadline, version_id)
 
     def _checksums(self, deadline: Deadline) -> object:
         """None if late replies would garble them."""
         return None if self._failed_calls else self._on_workers("/weight_checker", deadline, action="checksum")
 
-    def _prove_engine(self, deadline: Deadline) -> None:
+    def _engine_is_live(self, deadline: Deadline) -> bool:
         """A live transfer engine refuses a version that does not exist, and touches nothing."""
         self._on_workers("/start_weight_update", deadline)
         try:
             self._on_workers("/update_weights", deadline, update_info={"version_id": "mx-plugins:no-such-version"})
-        except VllmError:
-            self._unchanged = None
-            return
+        except _Refused:
+            return True
         self._on_workers("/finish_weight_update", deadline)
-        self.mixed = False
-        raise VllmError(
-            f"{self.url} accepts updates without applying them; its transfer engine is shut down, so restart it"
-        )
+        return False
 
     def _recover(self, deadline: Deadline) -> None:
-        """End an update that some worker still has open, and use up the failures that are still queued."""
-        if self.mixed:
-            with suppress(VllmError):
+        """End an update that some worker may still have open, and use up the failures that are still queued."""
+        if self._open:
+            with suppress(_Refused):
                 self._on_workers("/finish_weight_update", deadline)
-        clean = 0
-        for _ in range(4 * _MOST_LAG):
-            if clean >= self._failed_calls or not deadline.left():
-                break
+            self._open = False
+        clean, queued = 0, self._failed_calls * self._workers
+        while clean < self._failed_calls:
             try:
-                self._call("POST", "/init_weight_transfer_engine", deadline, json={"init_info": self._init_info})
+                self._init(deadline)
                 clean += 1
-            except VllmError:
+            except _Refused:
+                if (queued := queued - 1) < 0:
+                    raise
                 clean = 0
 
 

@@ -23,7 +23,7 @@ class Watcher:
         self._control = control
         self._link: tuple[runs.Run, Client] | None = None
         self._installed: tuple[str | None, int] = (None, 0)
-        self.following = False
+        self.following = self._in_doubt = False
         self.ended_run: str | None = None
         """The last run that told us that it was closing and that we had its last version."""
 
@@ -41,14 +41,14 @@ class Watcher:
         self, deadline: Deadline, *, min_step: int | None, newer: bool, until_end: bool = False, hold: float = HOLD
     ) -> Offer | None:
         """Wait for a READY version, and hold it. With `newer`, not the one installed. None only with `until_end`."""
-        model, obstacle, doubt = self._control.model_name, "", self._link is None
+        model, obstacle = self._control.model_name, ""
         for _ in deadline.attempts(0.2):
             if until_end and self.ended_run:
                 return None
             try:
-                if doubt:
+                if self._in_doubt or self._link is None:
                     self._find_run(max(deadline.left(CALL_TIMEOUT), 0.5))
-                doubt = True  # If this attempt fails, a newer run may be the reason.
+                self._in_doubt = True  # If this attempt brings nothing, a newer run may be the reason.
                 if self._link is None:
                     obstacle = f"no running trainer publishes that name at {self._control.address}"
                     continue
@@ -68,6 +68,7 @@ class Watcher:
                 obstacle = str(error)
                 continue
             if reply.number:
+                self._in_doubt = False
                 return Offer(runs.version_id(model, run.run_id, reply.number), reply.trainer_seconds)
             self.ended_run = run.run_id if reply.ended else self.ended_run
             obstacle = f"its trainer, whose rank 0 is at {run.endpoint}, published none"

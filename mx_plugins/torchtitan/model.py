@@ -31,7 +31,7 @@ def with_defaults(config: PublishConfig, assets: str) -> PublishConfig:
             described = json.loads(file.read_bytes())
         except ValueError as error:
             raise ConfigError(f"{file} is not valid JSON ({error}); fix it, or set dtype") from None
-        described = described.get("text_config", {}) | described
+        described = (described.get("text_config") or {}) | described
         dtype = described.get("dtype") or described.get("torch_dtype")
     return replace(config, model_name=config.model_name or Path(assets).absolute().name, dtype=dtype or "bfloat16")
 

@@ -14,7 +14,7 @@ from megatron.core import parallel_state
 from megatron.core.extensions import transformer_engine_spec_provider
 from megatron.core.models import backends
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer import multi_token_prediction, transformer_block
+from megatron.core.transformer import attention, multi_token_prediction, transformer_block
 
 from mx_plugins.testing.megatron import HAVE_TE, ON_CPU, te
 from mx_plugins.testing.megatron.recipe import drop_fusions
@@ -27,7 +27,7 @@ def _choose_stand_ins() -> None:
     backends.require = lambda *_, **__: None
     transformer_engine_spec_provider.is_te_min_version = lambda *_, **__: True
     multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
-    transformer_block.LayerNormImpl = te.RMSNorm
+    transformer_block.LayerNormImpl = attention.TENorm = te.RMSNorm
     for name, module in sys.modules.items():
         if name.startswith(("megatron.bridge.models.", "megatron.core.ssm.")):
             vars(module).update(dict.fromkeys(vars(module).keys() & {"HAVE_TE", "HAVE_FLA"}, True))
