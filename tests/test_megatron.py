@@ -1,6 +1,7 @@
 """The real Bridge `pretrain`, against `export_hf_weights` after real optimizer steps."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -264,3 +265,31 @@ def test_where_the_owned_ranges_may_be_stale_or_are_too_many_the_sync_is_forced(
     job = megatron.start(2, train_megatron, tmp_path, prepare)
     assert_exported(follow_job(job, url), tmp_path, [3])
     assert job.result() == [SYNC] * 2
+
+
+def test_the_launcher_runs_a_peft_recipe_through_finetune(megatron, url, tmp_path):
+    TinyJob(pretrained=pretrained(tmp_path), lora=True).write(tmp_path)
+    megatron.run(1, launch, tmp_path, "mx.model_name=m", f"mx.server_url={url}", "mx.verify=true")
+    assert published_steps(url) == [0, 1, 2]
+
+
+def test_the_launcher_runs_a_stock_recipe_by_name(megatron, url, tmp_path):
+    model = "meta-llama/Llama-3.2-1B"  # A folder of that name stands in for the hub.
+    TinyJob(hf_config={"tie_word_embeddings": True}).write(tmp_path)
+    shutil.copytree(tmp_path / "assets", tmp_path / model)
+    fusions = (
+        "apply_rope",
+        "bias_activation",
+        "bias_dropout",
+        "cross_entropy_loss",
+        "gradient_accumulation",
+        "masked_softmax",
+    )
+    on_cpu = """model.transformer_impl=local model.persist_layer_norm=false model.seq_length=32 dataset.seq_length=32
+        dataset.num_workers=0 dataset.pin_memory=false dataset.persistent_workers=false tokenizer.vocab_size=256
+        train.train_iters=2 train.global_batch_size=2 scheduler.lr_warmup_iters=0 validation.eval_iters=0
+        checkpoint.save=null checkpoint.load=null checkpoint.async_save=false dist.distributed_backend=gloo
+        ddp.average_in_collective=false""".split()  # noqa: SIM905
+    overrides = [*on_cpu, *(f"model.{name}_fusion=false" for name in fusions), f"mx.server_url={url}", "mx.verify=true"]
+    megatron.run(2, launch, tmp_path, "--recipe=llama32_1b_pretrain_config", *overrides)
+    assert published_steps(url, model) == [0, 1, 2]

@@ -174,3 +174,24 @@ def test_binding_a_128_gib_tensor_takes_no_more_memory_than_a_small_one(megatron
 def test_real_transformer_engine_models_are_exact(megatron, url, name, options):
     pytest.importorskip("transformer_engine")
     assert any("layer_norm_weight" in parameter for parameter in megatron.run(1, exact, url, name, options)[0])
+
+
+def partly_gathered(url):
+    from megatron.bridge.models.llama.llama_bridge import LlamaBridge
+
+    from mx_plugins.megatron.model import bind_model
+
+    def modify(_, task, tensors, __):
+        if task.global_param_name != "decoder.layers.1.self_attention.linear_proj.weight":
+            return tensors
+        return {name: tensor.cumsum(1) for name, tensor in tensors.items()} | {"table": torch.arange(4).bfloat16()}
+
+    LlamaBridge.maybe_modify_converted_hf_weight = modify
+    bridge, chunks = built("Llama", pipeline_model_parallel_size=2, **TP2)
+    pull_and_export(url, bridge, chunks)
+    return bind_model(bridge, chunks, None, PublishConfig(), bool).collectives
+
+
+def test_what_cannot_be_traced_goes_through_bridges_export_on_its_own_stage(megatron, url):
+    named = ("gathering model.layers.1.self_attn.o_proj.weight, table",)
+    assert megatron.run(4, partly_gathered, url) == [(), (), named, named]

@@ -55,7 +55,7 @@ def test_after_sync_vllm_generates_what_transformers_does_on_the_export(
     steps = 8
     if engine == "torchtitan":
         launcher, train = request.getfixturevalue("titan_launchers")("0.4.0"), train_titan
-        prompt = AutoTokenizer.from_pretrained(smollm2)("The capital of France is w11 w12").input_ids
+        prompt = AutoTokenizer.from_pretrained(smollm2)("w11").input_ids
     else:
         launcher, train = request.getfixturevalue("megatron"), train_megatron
         prompt = counting(5, 8)
