@@ -60,11 +60,13 @@ EIGHT = {"model.tensor_model_parallel_size": 2, "model.pipeline_model_parallel_s
 
 def test_a_healthy_job_on_eight_ranks_is_silent_but_for_its_summary(megatron, url, tmp_path):
     changes = EIGHT | {"logger.tensorboard_dir": "tb", "logger.tensorboard_log_interval": 1}
-    TinyJob(changes=changes, mx={"server_url": url, "verify": True}).write(tmp_path)
-    first, *others = megatron.run(8, megatron_with_faults, tmp_path, False)
+    TinyJob(changes=changes, mx=on_policy(url, verify=True)).write(tmp_path)
+    job = megatron.start(8, megatron_with_faults, tmp_path, False)
+    follow_job(job, url)
+    first, *others = job.result()
     assert others == [""] * 7
     summary, verified = first.split("\nINFO ")
-    for words in ("INFO Publishing 'assets': 21 tensors, 689.4 kB", "slots", "up to 2 x", "NIXL with UCX on lo", url):
+    for words in ("INFO Publishing 'm': 21 tensors, 689.4 kB", "slots", "up to 2 x", "NIXL with UCX on lo", url):
         assert words in summary
     assert verified == "verify: every published tensor equals the engine's own export"
     assert_metrics(tmp_path / "tb")
