@@ -17,6 +17,11 @@ Held = list[tuple[Box, Box]]
 """Pairs of a box of the global tensor and the box of the local tensor that holds it."""
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Not a subclass, such as a quantised tensor, whose storage may hold something other than its values."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
 def local_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a tensor, checked to have memory behind it: touching freed storage crashes the process."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
@@ -55,7 +60,7 @@ def held_boxes(name: str, tensor: torch.Tensor) -> Held:
         return []
     held = place(name, tuple(tensor.shape), tensor.placements, tensor.device_mesh.shape, coordinate)
     shape = tuple(tensor._local_tensor.shape)
-    expected = tuple(map(sum, zip(*held[-1][1], strict=True))) if held else None
+    expected = _local_shape(held) if held else None
     if expected != (shape if prod(shape) else None):
         raise LayoutError(
             f"{name}: its placements {tensor.placements} give this rank {expected or 'nothing'}, but it holds {shape}"
@@ -83,6 +88,11 @@ def place(name: str, shape: Shape, placements: Sequence[Placement], mesh: Shape,
     return held
 
 
+def _local_shape(held: Held) -> Shape:
+    """The last box ends at the local tensor's far corner."""
+    return tuple(map(sum, zip(*held[-1][1], strict=True)))
+
+
 def _chunk(runs: list[range], count: int, index: int) -> list[range]:
     """One of the `count` parts that `torch.chunk` makes of these indices."""
     size = -(-sum(map(len, runs)) // count)
@@ -94,7 +104,7 @@ def shard_pieces(key: str, held: Held) -> list[Piece]:
     """The pieces of a global tensor that the local tensor `key` fills."""
     if not held:
         return []
-    strides = row_major_strides(tuple(map(sum, zip(*held[-1][1], strict=True))))
+    strides = row_major_strides(_local_shape(held))
     return [Piece.of(key, box, local.position((0,) * len(strides), strides), strides) for box, local in held]
 
 

@@ -18,7 +18,7 @@ from mx_plugins.layout.binding import Replica
 from mx_plugins.layout.box import Box
 from mx_plugins.layout.lora import merge_adapter
 from mx_plugins.layout.piece import Piece
-from mx_plugins.layout.shards import held_boxes, local_tensor, range_pieces, shard_pieces
+from mx_plugins.layout.shards import held_boxes, is_plain, local_tensor, range_pieces, shard_pieces
 from mx_plugins.layout.source import DERIVED
 
 Ranges = dict[torch.Tensor, tuple[int, int]]
@@ -42,10 +42,6 @@ def fresh_ranges(optimizer: Any) -> Ranges | None:
     return ranges
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
-
-
 class Parameter:
     """One of Bridge's conversion tasks on this rank. `adapter` is the LoRA adapter on its module, if any."""
 
@@ -54,7 +50,7 @@ class Parameter:
         weight = task.param_weight
         self.quantised = is_float8tensor(weight)
         self.sharded = isinstance(weight, DTensor)
-        if not (self.quantised or _is_plain(weight.to_local() if self.sharded else weight)) or hasattr(
+        if not (self.quantised or is_plain(weight.to_local() if self.sharded else weight)) or hasattr(
             weight, "is_gtp_weight_remat"
         ):
             raise LayoutError(f"{self.key} is a {type(weight).__name__}, whose layout this plugin does not know")
@@ -63,7 +59,7 @@ class Parameter:
         if adapter is not None:
             if type(adapter) not in (ParallelLinearAdapter, GroupedExpertLinearAdapter, LinearAdapter):
                 raise LayoutError(f"{self.key} has a {type(adapter).__name__} adapter; only plain LoRA can be merged")
-            if self.sharded or not all(map(_is_plain, adapter.parameters())):
+            if self.sharded or not all(map(is_plain, adapter.parameters())):
                 raise LayoutError(f"{self.key} has a LoRA adapter under FSDP, which cannot be merged")
 
     @property

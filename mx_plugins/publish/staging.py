@@ -11,7 +11,7 @@ from mx_plugins.config import PublishConfig
 from mx_plugins.errors import LayoutError, PublishError, describe, listing
 from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.piece import ZERO
-from mx_plugins.layout.shards import fingerprint, local_tensor
+from mx_plugins.layout.shards import fingerprint, is_plain, local_tensor
 from mx_plugins.layout.source import Copy, Source
 from mx_plugins.publish.ranks import CollectiveError
 from mx_plugins.transport.memory import CPU, Copies, aligned, allocate, borrowed, typed
@@ -23,8 +23,8 @@ def _signature(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, getattr(tensor, "placements", ())
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_contiguous()
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and tensor.is_contiguous()
 
 
 class Staging:
@@ -88,7 +88,7 @@ class Staging:
             tensor = live.get(copy.key)
             if (
                 tensor is not None
-                and _is_plain(tensor)
+                and _is_dense(tensor)
                 and (tensor.dtype, tensor.device) == (source.dtype, self.device)
                 and copy.flat
                 and not (others or copy.steps)
@@ -138,7 +138,7 @@ class Staging:
         return {key: local_tensor(key, tensors[key]) for key in self._others}
 
     def _is_steady(self, key: str, tensor: torch.Tensor) -> bool:
-        return _is_plain(tensor) and not any(copy.steps for copy, _ in self._copies.get(key, ()))
+        return _is_dense(tensor) and not any(copy.steps for copy, _ in self._copies.get(key, ()))
 
     def _check(self, tensors: Tensors) -> Tensors:
         if tensors.keys() != self._signatures.keys():
