@@ -138,9 +138,10 @@ class Puller:
         with paused_gc():
             tables = self._load_tables(shards, deadline)
             peers = {table.manifest.agent_name for table in tables}
-            if self._peers.isdisjoint(peers) or [table.layout_key for table in tables] != self._layouts:
+            layouts: list[object] = [table.layout_key for table in tables]
+            if self._peers.isdisjoint(peers) or layouts != self._layouts:
                 self.close()  # Another run: let go of the old one's connections.
-                self._catalog, self._layouts = merge(tables), [table.layout_key for table in tables]
+                self._catalog, self._layouts = merge(tables), layouts
             self._peers |= peers
             route = self._route(into, direct)
         self.wrote_targets |= direct and into is not None

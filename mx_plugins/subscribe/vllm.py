@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from mx_plugins.errors import ConfigError, MxError
+from mx_plugins.errors import ConfigError, MxError, describe
 from mx_plugins.protocol.address import is_loopback, join_address, local_host
 from mx_plugins.protocol.manifest import Manifest, digest
 from mx_plugins.protocol.timing import Deadline
@@ -77,14 +77,12 @@ class VllmServer:
     def _call(self, method: str, path: str, deadline: Deadline, **options: Any) -> Any:
         try:
             response = self._http.request(method, path, timeout=max(deadline.left(), 0.05), **options)
-            if response.status_code == httpx.codes.NOT_FOUND:
-                raise ConfigError(f"{self.url} has no {path}; is it vLLM, started with VLLM_SERVER_DEV_MODE=1?")
             if response.is_success:
                 return response.json()
         except (httpx.HTTPError, ValueError) as error:
-            if isinstance(error, ConfigError):
-                raise
-            raise VllmError(f"{self.url}{path} failed: {type(error).__name__}: {error}") from None
+            raise VllmError(f"{self.url}{path} failed: {describe(error)}") from None
+        if response.status_code == httpx.codes.NOT_FOUND:
+            raise ConfigError(f"{self.url} has no {path}; is it vLLM, started with VLLM_SERVER_DEV_MODE=1?")
         raise _Refused(f"{self.url}{path} answered {response.status_code}: {response.text[:300]}")
 
     def _on_workers(self, path: str, deadline: Deadline, **body: object) -> Any:
