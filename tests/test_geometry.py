@@ -12,7 +12,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from mx_plugins import LayoutError
 from mx_plugins.layout import replicas
-from mx_plugins.layout.box import Box, prove_coverage
+from mx_plugins.layout.box import Box
+from mx_plugins.layout.bulk import prove_coverage
 from mx_plugins.layout.replicas import Entry, Offer, divide
 from mx_plugins.layout.shards import place
 
@@ -40,20 +41,21 @@ def counts(shape, boxes):
 def test_the_coverage_proof_agrees_with_counting(shape, data):
     boxes, others = data.draw(tilings(Box.whole(shape))), data.draw(tilings(Box.whole(shape)))
     boxes = boxes[data.draw(st.integers(0, 1)) :] + others[: data.draw(st.integers(0, 1))]
-    held = counts(shape, boxes)
+    held, tensors = counts(shape, boxes), {"scalar": (), "empty": (2, 0), "w": shape, "after": (2, 2)}
+    named = [("after", Box.whole((2, 2))), *(("w", box) for box in boxes), ("scalar", Box.whole(()))]
     if (held == 1).all():
-        prove_coverage("w", shape, boxes)
+        prove_coverage(tensors, named)
     else:
         element = tuple((held != 1).nonzero()[0].tolist())
         with pytest.raises(LayoutError) as error:
-            prove_coverage("w", shape, boxes)
+            prove_coverage(tensors, named)
         fault = "no rank holds" if held[element] == 0 else "overlapping shards hold"
         assert f"w: {fault} element {element}" in str(error.value)
 
 
 def test_a_box_outside_its_tensor_is_refused():
     with pytest.raises(LayoutError, match="not inside"):
-        prove_coverage("w", (4,), [Box((2,), (4,))])
+        prove_coverage({"w": (4,)}, [("w", Box((2,), (4,)))])
 
 
 @st.composite

@@ -13,7 +13,7 @@ from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.rpc import CONTROL, Server
 from mx_plugins.protocol.server import RefitService
-from mx_plugins.subscribe.catalog import Table, merge
+from mx_plugins.subscribe.catalog import Catalog, Table
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -178,7 +178,7 @@ def test_readers_of_a_trainer_in_a_tight_loop_get_whole_versions(url):
 
 
 def catalog_of(data):
-    return merge([Table(manifest.decode(data, manifest.digest(data), "peer"))])
+    return Catalog([Table(manifest.decode(data, manifest.digest(data), "peer"))])
 
 
 def manifest_with(**changes):
@@ -204,7 +204,7 @@ def manifest_with(**changes):
     ],
 )
 def test_a_faulty_manifest_is_refused(changes, message):
-    assert catalog_of(manifest_with())["w"].shape == (2, 3)
+    assert catalog_of(manifest_with()).kinds["w"].shape == (2, 3)
     with pytest.raises(PullError, match=message):
         catalog_of(manifest_with(**changes))
 
@@ -213,8 +213,10 @@ def test_a_faulty_manifest_is_refused(changes, message):
 def test_a_damaged_manifest_is_whole_or_refused(position, junk):
     data = manifest_with()
     with suppress(PullError):
-        for entry in catalog_of(data[:position] + junk + data[position + 1 :]).values():
-            assert sum(box.numel for box in entry.parts) == torch.Size(entry.shape).numel()
+        catalog = catalog_of(data[:position] + junk + data[position + 1 :])
+        assert catalog.boxes.shape.prod(1).sum() == sum(
+            torch.Size(shape).numel() for shape, _ in catalog.kinds.values()
+        )
 
 
 def test_a_module_whose_state_dict_holds_copies_is_refused(trainer, reader):

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from mx_plugins.errors import LayoutError
-from mx_plugins.layout.box import Box, Shape, prove_coverage
+from mx_plugins.layout.box import Box, Shape
+from mx_plugins.layout.bulk import prove_coverage
 from mx_plugins.layout.source import Layout
 
 MIN_CUT_BYTES = 1 << 20
@@ -108,13 +109,14 @@ def _prove(offers: Sequence[Offer], entries: list[Entry]) -> tuple[dict[str, Sha
     by_name: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_name[entry.name].append(entry)
-    for name, shape in shapes.items():
+    for name in shapes:
         if len(dtypes := {entry.dtype for entry in by_name[name]}) > 1:
             raise LayoutError(f"{name} has different dtypes on different ranks: {', '.join(sorted(dtypes))}")
-        if name not in aliases:
-            prove_coverage(name, shape, [entry.box for entry in by_name[name]])
-        elif by_name[name]:
+        if name in aliases and by_name[name]:
             raise LayoutError(f"{name} is tied to {aliases[name]} on some ranks only")
+    prove_coverage(
+        {name: shape for name, shape in shapes.items() if name not in aliases}, [entry[:2] for entry in entries]
+    )
     return shapes, aliases
 
 

@@ -69,10 +69,6 @@ def decode(data: bytes, expected_digest: str, endpoint: str) -> Manifest:
     if digest(data) != expected_digest:
         raise PullError(f"the manifest from {endpoint} does not match the digest in its shard record")
     try:
-        manifest = msgspec.json.decode(data, type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise PullError(f"the manifest from {endpoint} is not valid: {error}") from None
-    for tensor in manifest.tensors:
-        if tensor.dtype not in DTYPES or DTYPES[tensor.dtype].itemsize != tensor.elsize:
-            raise PullError(f"the manifest from {endpoint} has a bad dtype or element size for {tensor.name}")
-    return manifest

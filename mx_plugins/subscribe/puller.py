@@ -15,7 +15,7 @@ from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline
-from mx_plugins.subscribe.catalog import Entry, Table, merge
+from mx_plugins.subscribe.catalog import Catalog, Table
 from mx_plugins.subscribe.plan import Plan
 from mx_plugins.transport.memory import CPU, aligned, allocate, typed
 from mx_plugins.transport.nixl import Reader, ReadError, Transfer
@@ -62,14 +62,14 @@ class _Route:
 class _Fresh:
     """Host memory for a whole version. It is used again only once the caller has dropped every tensor in it."""
 
-    def __init__(self, catalog: Mapping[str, Entry]) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog.kinds
         self._starts: dict[str, int] = {}
         by_parts: dict[object, int] = {}
         size = 0
-        for name, entry in catalog.items():
-            self._starts[name] = by_parts.setdefault(tuple(entry.parts.items()), size)
-            size += aligned(prod(entry.shape) * entry.dtype.itemsize) if self._starts[name] == size else 0
+        for name, entry in catalog.kinds.items():
+            self._starts[name] = by_parts.setdefault(catalog.identity(name), size)
+            size += aligned(entry.nbytes) if self._starts[name] == size else 0
         self._arena = allocate(size, CPU)
         self._lent: Callable[[], object] = lambda: None
 
@@ -101,7 +101,7 @@ class Puller:
         self._tables: dict[str, Table] = {}
         """By manifest digest, least recently used first."""
         self._layouts: list[object] = []
-        self._catalog: dict[str, Entry] = {}
+        self._catalog: Catalog
         self._reader: Reader | None = None
         self._routes: list[_Route] = []
         self._peers: set[str] = set()
@@ -137,11 +137,11 @@ class Puller:
     ) -> tuple[Plan, Tensors]:
         with paused_gc():
             tables = self._load_tables(shards, deadline)
-            peers = {table.manifest.agent_name for table in tables}
+            peers = {table.header.agent_name for table in tables}
             layouts: list[object] = [table.layout_key for table in tables]
             if self._peers.isdisjoint(peers) or layouts != self._layouts:
                 self.close()  # Another run: let go of the old one's connections.
-                self._catalog, self._layouts = merge(tables), layouts
+                self._catalog, self._layouts = Catalog(tables), layouts
             self._peers |= peers
             route = self._route(into, direct)
         self.wrote_targets |= direct and into is not None
@@ -150,7 +150,7 @@ class Puller:
         except BaseException as error:
             self.close()
             if isinstance(error, ReadError):
-                culprit = next(i for i, table in enumerate(tables) if table.manifest.agent_name == error.peer)
+                culprit = next(i for i, table in enumerate(tables) if table.header.agent_name == error.peer)
                 raise SourceError(shards[culprit], error) from None
             raise
         return route.plan, route.fresh.lend() if route.fresh else into or {}

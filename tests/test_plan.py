@@ -1,0 +1,62 @@
+"""Read plans, carried out with memmove and compared with torch's own indexing."""
+
+import ctypes
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_geometry import shapes, tilings
+
+from mx_plugins.layout.box import Box
+from mx_plugins.protocol import manifest
+from mx_plugins.subscribe import plan
+from mx_plugins.subscribe.catalog import Catalog, Table
+
+
+def tables_of(data, wholes, memory):
+    """Deals each tensor's tiles to three slots, some of them twice. The name "tied" shares the boxes of "a"."""
+    slots = [{name: [] for name in wholes} for _ in range(3)]
+    for name in [name for name in wholes if name != "tied"]:
+        whole = Box.whole(wholes[name].shape)
+        for box in data.draw(tilings(whole)) if whole.shape else [whole]:
+            for slot in data.draw(st.sets(st.integers(0, 2), min_size=1, max_size=2)):
+                memory.append(wholes[name][box.within(whole)].contiguous().clone())
+                slots[slot][name].append(manifest.Shard("peer", 0, memory[-1].data_ptr(), *box))
+    for slot in slots:
+        tensors = [
+            manifest.Tensor(name, str(each.dtype), each.itemsize, tuple(each.shape), slot[name.replace("tied", "a")])
+            for name, each in wholes.items()
+        ]
+        yield Table(manifest.Manifest("mx.reshard.shard_table.v1", "peer", "", b"", tensors, "DRAM"))
+
+
+@given(st.data(), shapes, shapes | st.just(()), st.booleans(), st.sampled_from([0, 16, 1 << 14]), st.booleans())
+def test_a_plan_fills_any_slices_of_any_tiling(data, first, second, direct, descriptor_bytes, economise):
+    wholes = {"a": torch.randn(first), "b": torch.randn(second).bfloat16()}
+    wholes["tied"], memory, targets, held = wholes["a"], [], {}, {}
+    tables = list(tables_of(data, wholes, memory))
+    for name, tensor in wholes.items():
+        whole = Box.whole(tensor.shape)
+        held[name] = [box for box in data.draw(tilings(whole)) if data.draw(st.booleans())] if whole.shape else [whole]
+        order = data.draw(st.permutations(range(tensor.ndim)))
+        dtype = data.draw(st.sampled_from([tensor.dtype, torch.float64]))
+        targets[name] = torch.empty_permuted(tensor.shape, order, dtype=dtype).zero_()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "held_boxes", lambda name, _: [(box, box) for box in held[name]])
+        patch.setattr(plan, "DESCRIPTOR_BYTES", descriptor_bytes)
+        patch.setattr(plan, "FREE_DESCRIPTORS", 0 if economise else 1 << 20)
+        made = plan.Plan(Catalog(tables), targets, direct)
+    spans = [span for batch in made.batches(tables) for span in batch.spans.tolist()]
+    for remote, local, length in spans:
+        assert any(each.data_ptr() <= remote <= each.data_ptr() + each.nbytes - length for each in memory)
+        ctypes.memmove(local, remote, length)
+    assert direct or not any(target.any() for target in targets.values())
+    made.install()
+    for name, tensor in wholes.items():
+        expected = torch.zeros_like(targets[name])
+        for box in held[name]:
+            expected[box.within(Box.whole(tensor.shape))] = tensor[box.within(Box.whole(tensor.shape))]
+        assert torch.equal(targets[name], expected)
+    needed = sum(box.numel * wholes[name].itemsize for name in wholes for box in held[name])
+    assert made.bytes_read == sum(length for *_, length in spans) and (economise or made.bytes_read <= needed)
