@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import engines, gpu, rollout_tp, scale, services, side_by_side
+from benchmarks import engines, gpu, rollout_tp, scale, services, side_by_side, soak
 
-SECTIONS = {"engines": engines, "services": services, "scale": scale, "tiles": rollout_tp, "gpu": gpu}
+SECTIONS = {"engines": engines, "services": services, "scale": scale, "tiles": rollout_tp, "gpu": gpu, "soak": soak}
 
 
 def draw(totals, path):

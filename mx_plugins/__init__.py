@@ -5,37 +5,55 @@ from typing import TYPE_CHECKING
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, LayoutError, MismatchError, MxError, PublishError, PullError, WaitTimeout
+from mx_plugins.transport.registry import register_transport
 
 if TYPE_CHECKING:
+    from mx_plugins.protocol.server import ControlServer
+    from mx_plugins.publish.orchestrator import Orchestrator
     from mx_plugins.publish.publisher import Publication, Publisher
-    from mx_plugins.subscribe.subscriber import Subscriber, Weights
+    from mx_plugins.subscribe.subscriber import Prefetch, Subscriber, Weights
     from mx_plugins.subscribe.sync import VllmSync
+    from mx_plugins.transport.base import Batch, ReadError, Transport
 
 __all__ = [
+    "Batch",
     "ConfigError",
+    "ControlServer",
     "LayoutError",
     "MismatchError",
     "MxError",
+    "Orchestrator",
+    "Prefetch",
     "Publication",
     "PublishConfig",
     "PublishError",
     "Publisher",
     "PullError",
+    "ReadError",
     "Subscriber",
+    "Transport",
     "VllmSync",
     "WaitTimeout",
     "Weights",
+    "register_transport",
 ]
+
+
+_HOMES = {
+    "protocol.server": ["ControlServer"],
+    "publish.orchestrator": ["Orchestrator"],
+    "publish.publisher": ["Publication", "Publisher"],
+    "subscribe.subscriber": ["Prefetch", "Subscriber", "Weights"],
+    "subscribe.sync": ["VllmSync"],
+    "transport.base": ["Batch", "ReadError", "Transport"],
+}
 
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that a disabled plugin and the control plane load no torch, NIXL or engine."""
-    if name in ("Publication", "Publisher"):
-        return getattr(import_module("mx_plugins.publish.publisher"), name)
-    if name in ("Subscriber", "Weights"):
-        return getattr(import_module("mx_plugins.subscribe.subscriber"), name)
-    if name == "VllmSync":
-        return import_module("mx_plugins.subscribe.sync").VllmSync
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"mx_plugins.{home}"), name)
     if name in ("megatron", "torchtitan"):
         return import_module(f"mx_plugins.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

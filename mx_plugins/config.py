@@ -1,6 +1,7 @@
 """The one list of settings, shared by both engines and the plain API."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -9,6 +10,7 @@ import msgspec
 
 from mx_plugins.errors import ConfigError, suggestion
 from mx_plugins.protocol.address import parse_address
+from mx_plugins.transport.registry import DEFAULT, find_transport
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Dtype = Literal["bfloat16", "float16", "float32"]
@@ -35,6 +37,7 @@ class PublishConfig:
     timeout: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 300.0
     verify: bool = False
     audit: bool = True
+    transport: str = DEFAULT
 
     def __new__(cls, **settings: Any) -> Self:
         cls.check_names(settings)
@@ -57,6 +60,8 @@ class PublishConfig:
             self.model_name = clean_model_name(self.model_name)
         if self.server_url is not None:
             self.server_url = parse_address(self.server_url, "server_url")
+        if self.enabled and self.transport != DEFAULT:
+            find_transport(self.transport)
         if self.max_lag_steps is not None and (self.every_n_steps or math.inf) > self.max_lag_steps + 1:
             raise ConfigError(
                 f"max_lag_steps={self.max_lag_steps} would wait for weights that every_n_steps={self.every_n_steps} "
@@ -68,7 +73,14 @@ def clean_model_name(name: object) -> str:
     """The model name as publishers and readers both spell it."""
     if not isinstance(name, str) or not 0 < len(name.strip()) <= MAX_NAME_LENGTH:
         raise ConfigError(f"model_name must be text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.80}")
+    if re.search("[\x00-\x1f\ud800-\udfff]", name.strip()):
+        raise ConfigError(f"model_name must not hold control characters or undecodable bytes, as {name!r:.80} does")
     return name.strip()
+
+
+def clean_setting(name: str, value: object) -> Any:
+    """One setting's value, for callers that have no `PublishConfig`."""
+    return _convert(name, value, PublishConfig.__annotations__[name])
 
 
 def _convert(name: str, value: object, kind: Any) -> Any:

@@ -7,6 +7,16 @@ from difflib import get_close_matches
 class MxError(RuntimeError):
     """The base of the errors below."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Ray pickles errors, which by default fails if the constructor takes more than a message."""
+        return _rebuilt, (type(self), self.args), vars(self)
+
+
+def _rebuilt(kind: type[MxError], args: tuple[object, ...]) -> MxError:
+    error = kind() if issubclass(kind, TimeoutError) else kind.__new__(kind)  # An OSError cannot skip its own set-up.
+    error.args = args
+    return error
+
 
 class ConfigError(MxError, ValueError):
     """A setting, address or model name cannot be used."""

@@ -1,22 +1,24 @@
 import os
-import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
-from support import wait_for_port
+from network import Network
+from planes import EmbeddedPlane, RealPlane
 
 from mx_plugins.protocol.server import ControlServer
-from mx_plugins.testing.launch import LOCAL_ENVIRONMENT, RankLauncher, free_port
+from mx_plugins.testing.launch import LOCAL_ENVIRONMENT, RankLauncher
+from mx_plugins.testing.remote import Remote
 
 os.environ.update(LOCAL_ENVIRONMENT)
 for name in ("MODEL_EXPRESS_URL", "MX_SERVER_ADDRESS"):
     os.environ.pop(name, None)
+os.environ["MX_AUTH_TOKEN_PATH"] = os.devnull
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -75,27 +77,27 @@ def megatron():
 
 @pytest.fixture(scope="session")
 def real_url(tmp_path_factory):
-    """The ModelExpress 0.7.0 server and its Redis, on loopback."""
-    server = shutil.which("modelexpress-server", path=Path.home() / ".cache/mx-plugins/server/bin")
-    if not (server and shutil.which("redis-server")):
-        stop = pytest.fail if os.environ.get("MX_REQUIRE_SERVER") else pytest.skip
-        stop("the ModelExpress server is not installed; scripts/install-server installs it")
-    folder, redis_port, port = tmp_path_factory.mktemp("server"), free_port(), free_port()
-    environment = os.environ | {"MX_METADATA_BACKEND": "redis", "REDIS_URL": f"redis://127.0.0.1:{redis_port}"}
-    commands = {
-        redis_port: ["redis-server", "--bind", "127.0.0.1", "--save", ""],
-        port: [server, "--host", "127.0.0.1", "--metrics-port", "0", "--cache-directory", folder],
-    }
+    with closing(RealPlane(tmp_path_factory.mktemp("server"))) as plane:
+        yield plane.url
+
+
+@pytest.fixture(params=["embedded", "real"])
+def plane(request, tmp_path):
+    """A control plane in processes of its own."""
+    with closing(EmbeddedPlane() if request.param == "embedded" else RealPlane(tmp_path)) as plane:
+        yield plane
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Makes an actor in a process of its own, which is killed after the test."""
     with ExitStack() as stack:
-        log = stack.enter_context(open(folder / "log.txt", "w"))
-        for number, command in commands.items():
-            process = subprocess.Popen(
-                [*command, "--port", str(number)], cwd=folder, env=environment, stdout=log, stderr=log
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            wait_for_port(number, process, folder / "log.txt")
-        yield f"127.0.0.1:{port}"
+
+        def spawn(*args, **options):
+            return stack.enter_context(Remote(*args, **options))
+
+        spawn.folder = tmp_path
+        yield spawn
 
 
 @pytest.fixture(scope="session")
@@ -103,3 +105,13 @@ def stock():
     """ModelExpress's clients change their process, so they run in forked ones."""
     with RankLauncher("mx_plugins.testing.modelexpress", "mx_plugins.subscribe.subscriber") as launcher:
         yield launcher
+
+
+@pytest.fixture
+def network():
+    try:
+        network = Network()
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs root and iproute2, to make network namespaces")
+    with closing(network):
+        yield network

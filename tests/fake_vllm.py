@@ -12,7 +12,7 @@ from mx_plugins import Subscriber
 class Worker:
     def __init__(self):
         self.reader, self.active, self.shut_down, self.value = None, False, False, -1.0
-        self.replies = deque()
+        self.replies, self.broken = deque(), False
 
     def init_weight_transfer_engine(self, init_info):
         self.reader = self.reader or Subscriber(init_info["model_name"], init_info["server_url"], timeout=10)
@@ -24,6 +24,7 @@ class Worker:
     def update_weights(self, update_info):
         assert self.active, "no update is active"
         self.active = False
+        assert not self.broken, "the read failed"
         if self.reader and not self.shut_down:
             self.value = self.reader.pull(version_id=update_info["version_id"]).tensors["w"][0].item()
         self.active = True

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 
@@ -18,6 +19,8 @@ from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol import runs
 from mx_plugins.protocol.control import Control
 from mx_plugins.protocol.rpc import MANIFESTS, Client
+from mx_plugins.protocol.timing import Deadline
+from mx_plugins.testing.actors import Trainer
 from mx_plugins.testing.launch import torchrun_command
 from mx_plugins.testing.tiny import TinyJob, differences, load_export
 
@@ -58,7 +61,7 @@ def published_steps(url, model_name="m"):
     with control(url, model_name) as client:
         run = runs.newest_run(client)
         versions = (client.version(runs.version_id(model_name, run.run_id, n)) for n in itertools.count(1))
-        return [runs.parse_version_key(version.idempotency_key)[2] for version in itertools.takewhile(bool, versions)]
+        return [runs.Key.of(version).step for version in itertools.takewhile(bool, versions)]
 
 
 def follow_until(done, url, model_name="m"):
@@ -156,3 +159,42 @@ def wait_for_port(port, process, log):
             return
         time.sleep(0.05)
     raise AssertionError(log.read_text()[-4000:])
+
+
+def until(condition, seconds=30):
+    """The condition's first true value."""
+    for _ in Deadline(seconds).attempts():
+        if value := condition():
+            return value
+    raise AssertionError(f"still false after {seconds} s")
+
+
+def ready_versions(url, run_id, model_name="m"):
+    """The numbers of a run's READY versions."""
+    with control(url, model_name) as client:
+        versions = {n: client.version(runs.version_id(model_name, run_id, n)) for n in range(1, 200)}
+    return [number for number, version in versions.items() if version and version.state == pb.READY]
+
+
+class Job:
+    """Trainer ranks in processes of their own. A call goes to all of them, and returns rank 0's result."""
+
+    def __init__(self, spawn, url, ranks=2, step=0, env=None, places=None, **settings):
+        settings = {"model_name": "m", "server_url": url, "timeout": 20} | settings
+        store = str(spawn.folder / uuid.uuid4().hex)
+        self.ranks = [
+            spawn(Trainer, rank, ranks, store, step, settings, **place)
+            for rank, place in enumerate(places or [{"env": env or {}}] * ranks)
+        ]
+
+    def start(self, method, *args, **options):
+        for rank in self.ranks:
+            rank.made.result()
+        return [rank.start(method, *args, **options) for rank in self.ranks]
+
+    def __getattr__(self, method):
+        return lambda *args, **options: [call.result() for call in self.start(method, *args, **options)][0]  # noqa: RUF015
+
+    def kill(self):
+        for rank in self.ranks:
+            rank.kill()

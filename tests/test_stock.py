@@ -52,9 +52,7 @@ def read_with_stock_clients(url, name, steps, digests):
                 {key: (reader.model.boxes[key][0], tensor.clone()) for key, tensor in reader.tensors.items()}
                 for reader in readers
             ]
-            _, run_id, number = offer.version_id.split("/")
-            watcher.installed(run_id, int(number))
-            watcher.report(release_hold=True)
+            watcher.installed(offer)
         watcher.following = False
         watcher.report(release_hold=True)
     return results, [reader.model.captures for reader in readers]

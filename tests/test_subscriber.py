@@ -1,17 +1,19 @@
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same, leased, publisher
+from support import assert_same, control, leased, publisher
 
 from mx_plugins import LayoutError, PullError, Subscriber, WaitTimeout
 from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
-from mx_plugins.protocol.rpc import CONTROL, Server
+from mx_plugins.protocol.rpc import CONTROL, MANIFESTS, MAX_MESSAGE_BYTES, Server
 from mx_plugins.protocol.server import RefitService
 from mx_plugins.subscribe.catalog import Catalog, Table
 
@@ -224,3 +226,45 @@ def test_a_module_whose_state_dict_holds_copies_is_refused(trainer, reader):
     module.register_state_dict_post_hook(lambda _, state, *__: state.update(small=state["small"].clone()))
     with pytest.raises(LayoutError, match="gives a copy of small"):
         reader.pull(into=module)
+
+
+def many_corners():
+    """Each box lies inside a tensor of eight dimensions, and so has 256 corners."""
+    box = {"agent_name": "a", "device_id": 0, "addr": 0, "shape": [1] * 8}
+    boxes = [box | {"shard_offset": offset} for offset in itertools.product(range(5), repeat=8)]
+    return manifest_with(full_shape=[6] * 8, shards=boxes[:140_000])
+
+
+HOSTILE = {
+    "corrupt": (lambda: manifest_with()[:-9], "not valid"),
+    "altered": (manifest_with, "does not match the digest"),
+    "nested": (lambda: b'{"x":' + b"[" * 100_000, "not valid"),
+    "oversized": (lambda: bytes(MAX_MESSAGE_BYTES + 1), "larger than max"),
+    "empty": (lambda: json.dumps(json.loads(manifest_with()) | {"tensors": []}).encode(), "no tensor"),
+    "gap": (lambda: manifest_with(shape=[2, 2]), r"no rank holds element \(0, 2\)"),
+    "outside": (lambda: manifest_with(shard_offset=[0, (1 << 40) - 1]), "not inside"),
+    "huge": (lambda: manifest_with(full_shape=[1 << 21] * 2, shape=[1 << 21] * 2), "more than this host has"),
+    "corners": (many_corners, "more than 33,554,432 corners"),
+}
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+def test_a_bad_manifest_from_a_rank_is_refused_before_any_allocation_or_read(url, reader, monkeypatch, kind):
+    data, message = HOSTILE[kind][0](), HOSTILE[kind][1]
+    rank = SimpleNamespace(GetWeightVersionShardManifest=lambda _: pb.ManifestReply(manifest=data))
+    for target in ("subscribe.fresh.allocate", "subscribe.plan.allocate", "transport.nixl.Agent"):
+        monkeypatch.setattr(f"mx_plugins.{target}", lambda *_, **__: pytest.fail("too late"))
+    with closing(Server("127.0.0.1", 0, {MANIFESTS: rank})) as server, control(url) as client:
+        client.create_version("v", "v", ["slot"])
+        fields = {"manifest_digest": manifest.digest(data + b" " * (kind == "altered")), "worker_id": client.worker_id}
+        client.create_shard(pb.Shard(version_id="v", source_slot_id="slot", manifest_endpoint=server.address, **fields))
+        with pytest.raises(PullError, match=message):
+            reader.pull(version_id="v")
+
+
+def test_tensor_names_are_only_text(url, reader):
+    state = {name: torch.randn(2) for name in ("../a/b.c", " two words ", "层.вес", 'q"\\\n', "")}
+    with publisher(url) as trainer:
+        trainer.bind(state)
+        trainer.publish(1)
+        assert_same(reader.pull().tensors, state)

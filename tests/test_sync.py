@@ -114,7 +114,7 @@ def test_a_failure_hidden_behind_late_replies_is_not_taken_for_success(url, publ
         for step, broken in enumerate([server.workers[0], None, server.workers[1], None], 1):
             publish(step)
             for worker in server.workers:
-                worker.reader.model_name = "other" if worker is broken else "m"
+                worker.broken = worker is broken
             assert fleet.sync() == {server.url: None if broken else step}
             assert server.paused == bool(broken)
     assert server.values == [4, 4] and not server.served_mixed
@@ -233,7 +233,7 @@ def test_a_later_sync_knows_of_the_late_replies_that_an_earlier_one_caused(url, 
     for step, broken in enumerate([None, server.workers[0], None, server.workers[1], None], 1):
         publish(step)
         for worker in server.workers if step > 1 else ():
-            worker.reader.model_name = "other" if worker is broken else "m"
+            worker.broken = worker is broken
         with VllmSync("m", server.url, url) as fleet:
             assert fleet.sync() == {server.url: None if broken else step}
         assert server.paused == bool(broken)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -43,6 +44,10 @@ def named_server(server_url: str | None) -> str | None:
     )
 
 
+def server_address(server_url: str | None) -> str:
+    return named_server(server_url) or DEFAULT_ADDRESS
+
+
 def local_host(address: str) -> str:
     """This host's IP address on the route to `address`. Nothing is sent."""
     url = urlsplit("//" + address)
@@ -57,3 +62,19 @@ def local_host(address: str) -> str:
 
 def is_loopback(host: str) -> bool:
     return ip_address(host).is_loopback
+
+
+def is_local_only(host: str) -> bool:
+    """Whether only this machine can reach a server that listens at this name or address."""
+    try:
+        return all(is_loopback(str(info[4][0])) for info in socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {host!r}: {error}") from None
+
+
+def unreachable_hint(endpoint: str, control_address: str) -> str:
+    """To end the message about a rank that does not answer."""
+    with suppress(ConfigError, ValueError):
+        if is_loopback(str(urlsplit("//" + endpoint).hostname)) and not is_loopback(local_host(control_address)):
+            return ". The trainer listens on loopback only: give it a server_url that is not a loopback address"
+    return ""

@@ -2,7 +2,7 @@
 
 import socket
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mx_plugins.protocol import refit_pb2 as pb
@@ -58,6 +58,22 @@ class Control:
         reply = self._unless_missing("ListWeightVersionShards", timeout, version_id=uid)
         return reply.shards if isinstance(reply, pb.ListShardsReply) else ()
 
+    def missing_ranks(self, uid: str, slots: Mapping[str, int]) -> list[int]:
+        """Given a rank for each slot: those whose slot the version lacks."""
+        present = {shard.source_slot_id for shard in self.shards(uid)}
+        return sorted(rank for slot, rank in slots.items() if slot not in present)
+
+    def unusable(self, version: pb.Version) -> str | None:
+        """Why this model's trainers and readers cannot use a version that someone else made."""
+        if version.model_name != self.model_name:
+            return f"{version.uid} is a version of {version.model_name!r}, not of {self.model_name!r}"
+        if version.payload_format != pb.FULL_TENSOR or version.HasField("object_storage"):
+            payload = pb.Payload.Name(version.payload_format) + " in object storage" * version.HasField(
+                "object_storage"
+            )
+            return f"{version.uid} asks for the payload {payload}; only FULL_TENSOR in trainer memory is supported"
+        return None
+
     def delete_shard(self, uid: str, slot_id: str, worker_id: str, timeout: float = CALL_TIMEOUT) -> bool | None:
         """True if deleted, which proves that the version has no lease; False if refused; None if there is none."""
         fields: dict[str, Any] = {"version_id": uid, "source_slot_id": slot_id, "worker_id": worker_id}
@@ -68,9 +84,9 @@ class Control:
                 return False
             raise
 
-    def lease(self, uid: str, timeout: float = CALL_TIMEOUT) -> pb.Lease | None:
+    def lease(self, uid: str, timeout: float = CALL_TIMEOUT, seconds: int = LEASE_TTL) -> pb.Lease | None:
         """Take or renew this worker's lease. None if the version is gone, or not READY and not already leased."""
-        fields: dict[str, Any] = {"version_id": uid, "worker_id": self.worker_id, "ttl_seconds": LEASE_TTL}
+        fields: dict[str, Any] = {"version_id": uid, "worker_id": self.worker_id, "ttl_seconds": seconds}
         try:
             return self._as_worker("RegisterVersionLease", timeout, **fields).lease
         except RpcError as error:

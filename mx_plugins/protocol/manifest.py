@@ -46,6 +46,9 @@ class Manifest(msgspec.Struct):
     memory: Literal["DRAM", "VRAM"] | None = None
     arena: tuple[_Address, _Address] = (0, 0)
     """A range that is registered as a whole, so that one descriptor may span several boxes in it."""
+    transport: str = "nixl"
+    live: bool = False
+    """Some boxes are the trainer's own weights, not a copy."""
 
 
 def digest(data: bytes) -> str:
@@ -56,13 +59,13 @@ def encode(manifest: Manifest) -> bytes:
     return msgspec.json.encode(manifest)
 
 
-def fetch(shard: pb.Shard, timeout: float) -> Manifest:
+def download(shard: pb.Shard, timeout: float) -> bytes:
     """Get a shard's manifest from its rank."""
     with closing(Client(MANIFESTS, shard.manifest_endpoint)) as client:
         reply = client.call(
             "GetWeightVersionShardManifest", timeout, version_id=shard.version_id, source_slot_id=shard.source_slot_id
         )
-    return decode(reply.manifest, shard.manifest_digest, shard.manifest_endpoint)
+    return bytes(reply.manifest)
 
 
 def decode(data: bytes, expected_digest: str, endpoint: str) -> Manifest:

@@ -1,5 +1,6 @@
 """gRPC clients and servers, built from the service descriptors."""
 
+import hmac
 import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 from mx_plugins.errors import ConfigError, MxError
 from mx_plugins.protocol import refit_pb2, run_pb2
 from mx_plugins.protocol.address import join_address
+from mx_plugins.protocol.auth import Token
 
 Code: TypeAlias = grpc.StatusCode
 MAX_MESSAGE_BYTES = 100 << 20
@@ -26,6 +28,14 @@ _CLIENT_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # Give up a connection whose link was cut, or TCP's growing pauses would keep it silent long after the link heals.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+]
+_SERVER_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.so_reuseport", 0),  # gRPC's default would let two jobs share a port without either noticing.
+    ("grpc.http2.max_ping_strikes", 0),
 ]
 
 
@@ -39,6 +49,7 @@ _REFIT = refit_pb2.DESCRIPTOR.services_by_name
 CONTROL = Service(_REFIT["RefitService"], "model_express.refit.RefitService", "the control plane")
 MANIFESTS = Service(_REFIT["RefitWorkerService"], "model_express.refit.RefitWorkerService", "the trainer rank")
 RUN = Service(run_pb2.DESCRIPTOR.services_by_name["RunService"], "mx_plugins.run.RunService", "the trainer's rank 0")
+SLOT = Service(run_pb2.DESCRIPTOR.services_by_name["SlotService"], "mx_plugins.run.SlotService", "the trainer rank")
 
 
 class RpcError(MxError):
@@ -50,10 +61,11 @@ class RpcError(MxError):
 
 
 class Client:
-    """A connection to one service."""
+    """A connection to one service. Only the control plane is sent the token."""
 
     def __init__(self, service: Service, address: str) -> None:
         self.address, self._title = address, service.title
+        self._token, self._admitted = Token() if service is CONTROL else None, False
         self._channel = grpc.insecure_channel(f"dns:///{address}", _CLIENT_OPTIONS)
         self._methods = {
             method.name: (
@@ -70,11 +82,23 @@ class Client:
     def call(self, method: str, timeout: float, *, wait_for_peer: bool = False, **fields: object) -> Any:
         """Send a request with these fields and return the reply."""
         request, send = self._methods[method]
+        message, header = request(**fields), self._token and self._token.header()
         try:
-            return send(request(**fields), timeout=timeout, wait_for_ready=wait_for_peer)
+            metadata = [("authorization", header)] if header else None
+            reply = send(message, timeout=timeout, wait_for_ready=wait_for_peer, metadata=metadata)
+            self._admitted = True
+            return reply
         except grpc.RpcError as error:
-            message = f"{method} to {self._title} at {self.address} failed with {error.code().name}: {error.details()}"
-            raise RpcError(error.code(), message) from None
+            code, details = error.code(), error.details()
+            self._admitted |= code is Code.NOT_FOUND
+        except ValueError as error:  # Another thread has closed the channel.
+            code, details = Code.CANCELLED, error
+        problem = f"{method} to {self._title} at {self.address} failed with {code.name}: {details}"
+        if self._token and code in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED):
+            problem += f". {self._token.advice()}"
+            if not self._admitted:  # Later, it may only be that the token is being rotated.
+                raise ConfigError(problem)
+        raise RpcError(code, problem)
 
     def close(self) -> None:
         self._channel.close()
@@ -83,15 +107,14 @@ class Client:
 class Server:
     """Serves objects that have one method per call, taking the request and returning the reply."""
 
-    def __init__(self, host: str, port: int, services: Mapping[Service, object]) -> None:
+    def __init__(self, host: str, port: int, services: Mapping[Service, object], token: Token | None = None) -> None:
         # Threads start on demand. Long polls hold one each, so the cap is on waiting readers and ranks.
         self._pool = ThreadPoolExecutor(4096, "mx-rpc")
-        # gRPC's default would let two jobs share a port without either noticing.
-        self._server = grpc.server(self._pool, options=[*_OPTIONS, ("grpc.so_reuseport", 0)])
+        self._server = grpc.server(self._pool, options=_SERVER_OPTIONS)
         for service, servicer in services.items():
             handlers = {
                 method.name: grpc.unary_unary_rpc_method_handler(
-                    _handler(getattr(servicer, method.name)),
+                    _handler(getattr(servicer, method.name), token),
                     GetMessageClass(method.input_type).FromString,
                     GetMessageClass(method.output_type).SerializeToString,
                 )
@@ -111,12 +134,18 @@ class Server:
         self._pool.shutdown()
 
 
-def _handler(method: Callable[[Any], Message]) -> Callable[[Message, grpc.ServicerContext], Message]:
+def _handler(
+    method: Callable[[Any], Message], token: Token | None
+) -> Callable[[Message, grpc.ServicerContext], Message]:
     def handle(request: Message, context: grpc.ServicerContext) -> Message:
         try:
+            if token:
+                sent = dict(context.invocation_metadata()).get("authorization", "")
+                if not hmac.compare_digest(sent.encode(), str(token.header()).encode()):
+                    raise RpcError(Code.UNAUTHENTICATED, "the bearer token is missing or wrong")
             return method(request)
         except RpcError as error:
-            context.abort(error.code, str(error))
-            raise
+            code, details = error.code, str(error)
+        return context.abort(code, details)
 
     return handle

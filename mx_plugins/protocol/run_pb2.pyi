@@ -1,6 +1,7 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -9,30 +10,32 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class NextReply(_message.Message):
-    __slots__ = ["ended", "number", "trainer_seconds"]
+    __slots__ = ["ended", "step", "trainer_seconds", "version_id"]
     ENDED_FIELD_NUMBER: _ClassVar[int]
-    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     TRAINER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_ID_FIELD_NUMBER: _ClassVar[int]
     ended: bool
-    number: int
+    step: int
     trainer_seconds: float
-    def __init__(self, number: _Optional[int] = ..., trainer_seconds: _Optional[float] = ..., ended: bool = ...) -> None: ...
+    version_id: str
+    def __init__(self, trainer_seconds: _Optional[float] = ..., ended: bool = ..., version_id: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
 
 class NextRequest(_message.Message):
-    __slots__ = ["after", "hold_seconds", "min_step", "reader", "run_id", "wait_seconds"]
-    AFTER_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ["hold_seconds", "min_step", "newer", "reader", "run_id", "wait_seconds"]
     HOLD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MIN_STEP_FIELD_NUMBER: _ClassVar[int]
+    NEWER_FIELD_NUMBER: _ClassVar[int]
     READER_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    after: int
     hold_seconds: float
     min_step: int
+    newer: bool
     reader: Reader
     run_id: str
     wait_seconds: float
-    def __init__(self, run_id: _Optional[str] = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., after: _Optional[int] = ..., min_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., hold_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, run_id: _Optional[str] = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., min_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., hold_seconds: _Optional[float] = ..., newer: bool = ...) -> None: ...
 
 class OutcomeReply(_message.Message):
     __slots__ = ["error", "reached"]
@@ -55,20 +58,38 @@ class OutcomeRequest(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ..., freed: bool = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ["following", "id", "installed"]
+    __slots__ = ["error", "following", "id", "installed"]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     FOLLOWING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     INSTALLED_FIELD_NUMBER: _ClassVar[int]
+    error: str
     following: bool
     id: str
-    installed: int
-    def __init__(self, id: _Optional[str] = ..., following: bool = ..., installed: _Optional[int] = ...) -> None: ...
+    installed: str
+    def __init__(self, id: _Optional[str] = ..., following: bool = ..., installed: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+
+class ReaderStatus(_message.Message):
+    __slots__ = ["error", "following", "id", "silent_seconds", "step"]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWING_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    following: bool
+    id: str
+    silent_seconds: float
+    step: int
+    def __init__(self, id: _Optional[str] = ..., following: bool = ..., step: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
 
 class ReportReply(_message.Message):
-    __slots__ = ["ended"]
+    __slots__ = ["ended", "step"]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     ended: bool
-    def __init__(self, ended: bool = ...) -> None: ...
+    step: int
+    def __init__(self, ended: bool = ..., step: _Optional[int] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
     __slots__ = ["reader", "release_hold", "run_id"]
@@ -80,12 +101,69 @@ class ReportRequest(_message.Message):
     run_id: str
     def __init__(self, run_id: _Optional[str] = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., release_hold: bool = ...) -> None: ...
 
+class ServesRequest(_message.Message):
+    __slots__ = ["version_id"]
+    VERSION_ID_FIELD_NUMBER: _ClassVar[int]
+    version_id: str
+    def __init__(self, version_id: _Optional[str] = ...) -> None: ...
+
 class SettleRequest(_message.Message):
-    __slots__ = ["error", "number", "run_id"]
+    __slots__ = ["error", "lost", "number", "run_id"]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     error: str
+    lost: bool
     number: int
     run_id: str
-    def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ["failures", "last_failure", "last_skip", "newest", "readers", "skips", "slots", "versions"]
+    class SlotsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    LAST_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    LAST_SKIP_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    failures: int
+    last_failure: str
+    last_skip: str
+    newest: VersionStatus
+    readers: _containers.RepeatedCompositeFieldContainer[ReaderStatus]
+    skips: int
+    slots: _containers.ScalarMap[str, int]
+    versions: _containers.RepeatedCompositeFieldContainer[VersionStatus]
+    def __init__(self, newest: _Optional[_Union[VersionStatus, _Mapping]] = ..., versions: _Optional[_Iterable[_Union[VersionStatus, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[ReaderStatus, _Mapping]]] = ..., slots: _Optional[_Mapping[str, int]] = ..., skips: _Optional[int] = ..., last_skip: _Optional[str] = ..., failures: _Optional[int] = ..., last_failure: _Optional[str] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ["run_id"]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    def __init__(self, run_id: _Optional[str] = ...) -> None: ...
+
+class VersionStatus(_message.Message):
+    __slots__ = ["age_seconds", "error", "held_by", "id", "state", "step"]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    HELD_BY_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    age_seconds: float
+    error: str
+    held_by: _containers.RepeatedScalarFieldContainer[str]
+    id: str
+    state: str
+    step: int
+    def __init__(self, id: _Optional[str] = ..., step: _Optional[int] = ..., age_seconds: _Optional[float] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., held_by: _Optional[_Iterable[str]] = ...) -> None: ...

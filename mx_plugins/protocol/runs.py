@@ -1,10 +1,12 @@
-"""Finding a model's newest run, and naming a run's versions.
+"""Finding a model's newest run, naming a run's versions, and retiring those of a run that has died.
 
 The refit protocol cannot list anything. So each run creates one placeholder version, its record, under the next free
 number, and readers search those numbers. The record's idempotency key says where the run's service listens.
 """
 
 import re
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from mx_plugins.errors import ConfigError
@@ -19,69 +21,97 @@ class Run(NamedTuple):
     number: int
     run_id: str
     endpoint: str
+    versions_before: int = 0
+    """How many it had made when it wrote this record. A control plane that restarted has none of them."""
     closed: bool = False
+
+
+class Key(NamedTuple):
+    """The idempotency key of one of our versions, which is the only place where the control plane keeps our data."""
+
+    run_id: str
+    number: int
+    step: int
+    beside: Sequence[int] = ()
+    """The earlier versions that were not yet retired."""
+
+    def __str__(self) -> str:
+        beside = "".join(f" {number}" for number in self.beside)
+        return f"run={self.run_id} version={self.number} step={self.step}{beside}"
+
+    @classmethod
+    def of(cls, version: pb.Version) -> "Key | None":
+        match = re.fullmatch(r"run=(\w+) version=(\d+) step=(-?\d+)((?: \d+)*)", version.idempotency_key)
+        return cls(match[1], int(match[2]), int(match[3]), [*map(int, match[4].split())]) if match else None
 
 
 def version_id(model_name: str, run_id: str, number: int) -> str:
     return f"{model_name}/{run_id}/{number}"
 
 
-def version_key(run_id: str, number: int, step: int) -> str:
-    """A version's idempotency key, which is the only place where the control plane can keep its step."""
-    return f"run={run_id} version={number} step={step}"
-
-
-def parse_version_key(key: str) -> tuple[str, int, int] | tuple[None, None, None]:
-    """The run, number and step of one of our versions."""
-    match = re.fullmatch(r"run=(\w+) version=(\d+) step=(-?\d+)", key)
-    return (match[1], int(match[2]), int(match[3])) if match else (None, None, None)
-
-
 def record_id(model_name: str, number: int) -> str:
     return f"{RECORD_PREFIX}{model_name}/{number}"
 
 
-def newest_run(control: Control, timeout: float = CALL_TIMEOUT) -> Run | None:
-    """Doubles the number until a record is missing, then bisects."""
-    record, low, high = None, 0, None
+def _last(get: Callable[[int], pb.Version | None], first: int) -> tuple[int, pb.Version | None]:
+    """The last of a series that is numbered densely from `first`: doubles the distance to a gap, then bisects."""
+    found, low, high = None, first - 1, None
     while high is None or high - low > 1:
-        probe = 2 * low + 1 if high is None else (low + high) // 2
-        if found := control.version(record_id(control.model_name, probe), timeout):
-            record, low = found, probe
+        probe = 2 * low - first + 2 if high is None else (low + high) // 2
+        if version := get(probe):
+            found, low = version, probe
         else:
             high = probe
+    return low, found
+
+
+def newest_run(control: Control, timeout: float = CALL_TIMEOUT) -> Run | None:
+    number, record = _last(lambda number: control.version(record_id(control.model_name, number), timeout), 1)
     if record is None:
         return None
-    run_id, _, endpoint = record.idempotency_key.partition(" ")
-    return Run(low, run_id, endpoint, record.state == pb.RELEASING)
+    run_id, endpoint, before, *_ = *record.idempotency_key.split(" "), "", ""
+    return Run(number, run_id, endpoint, int(before) if before.isdecimal() else 0, record.state == pb.RELEASING)
 
 
-def announce(control: Control, run_id: str, endpoint: str) -> Run:
-    """Make this run the model's newest, unless a live job has the name."""
+def announce(control: Control, run_id: str, endpoint: str, versions_before: int) -> Run:
+    """Make this run the model's newest, unless a live job has the name. A dead one's versions are retired."""
     while True:
         last = newest_run(control)
-        if last and last.run_id == run_id:
-            return last
-        if last and not last.closed and _is_alive(last):
-            raise ConfigError(
-                f"the model name {control.model_name!r} is in use by a live job, whose rank 0 is at {last.endpoint}; "
-                "stop that job or choose another model_name"
-            )
-        number = last.number + 1 if last else 1
+        if last and not last.closed:
+            if last.run_id == run_id:
+                return last
+            if _is_alive(last):
+                raise ConfigError(
+                    f"the model name {control.model_name!r} is in use by a live job, whose rank 0 is at "
+                    f"{last.endpoint}; stop that job or choose another model_name"
+                )
+            retire(control, last)
+        run = Run(last.number + 1 if last else 1, run_id, endpoint, versions_before)
         try:
-            control.create_version(record_id(control.model_name, number), f"{run_id} {endpoint}", ["run"])
-            return Run(number, run_id, endpoint)
+            key = f"{run_id} {endpoint} {versions_before} {run.number}"
+            control.create_version(record_id(control.model_name, run.number), key, ["run"])
+            return run
         except RpcError as error:
             if error.code is not Code.ALREADY_EXISTS:
                 raise
 
 
+def retire(control: Control, run: Run) -> None:
+    """Retire what a run left behind, and then its record."""
+
+    def get(number: int) -> pb.Version | None:
+        return control.version(version_id(control.model_name, run.run_id, number))
+
+    number, last = _last(get, run.versions_before + 1)
+    if (last := last or get(number)) and (key := Key.of(last)):
+        for each in (*key.beside, number):
+            control.retire(version_id(control.model_name, run.run_id, each))
+    control.retire(record_id(control.model_name, run.number))
+
+
 def _is_alive(run: Run) -> bool:
-    client = Client(RUN, run.endpoint)
-    try:
-        client.call("Report", 2.0, run_id=run.run_id)
-        return True
-    except RpcError:
-        return False
-    finally:
-        client.close()
+    with closing(Client(RUN, run.endpoint)) as client:
+        try:
+            return client.call("Report", 2.0, run_id=run.run_id) is not None
+        except RpcError:
+            return False

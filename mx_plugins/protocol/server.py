@@ -1,6 +1,7 @@
 """The embedded control plane: `RefitService` in memory, under the rules of the ModelExpress 0.7.0 server."""
 
 import hashlib
+import os
 import re
 import threading
 import time
@@ -13,10 +14,12 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
+from mx_plugins.errors import ConfigError
 from mx_plugins.protocol import refit_pb2 as pb
-from mx_plugins.protocol.address import DEFAULT_PORT
+from mx_plugins.protocol.address import DEFAULT_PORT, is_local_only
+from mx_plugins.protocol.auth import VARIABLE, Token
 from mx_plugins.protocol.rpc import CONTROL, Code, RpcError, Server
-from mx_plugins.protocol.runs import RECORD_PREFIX
+from mx_plugins.protocol.runs import RECORD_PREFIX, Key
 
 RETIRED_VERSIONS_KEPT = 1024
 """The real server remembers every version. This one forgets older retired ones once nobody leases them."""
@@ -95,6 +98,8 @@ class RefitService:
         self._entries: dict[str, _Entry] = {}
         self._by_key: dict[tuple[str, str], _Entry] = {}
         self._retired: deque[_Entry] = deque()
+        self._forgotten: dict[str, tuple[int, str]] = {}
+        """For each run: its highest forgotten number, and its model. Searches need its numbers to stay dense."""
 
     def _entry(self, uid: str) -> _Entry:
         _valid(uid.strip(), "the version id must be set")
@@ -148,6 +153,11 @@ class RefitService:
 
     @_atomic
     def GetWeightVersion(self, request: pb.VersionRequest) -> pb.VersionReply:
+        run, _, number = request.uid.rpartition("/")
+        highest, model_name = self._forgotten.get(run, (0, ""))
+        if request.uid not in self._entries and re.fullmatch(r"[0-9]{1,18}", number) and 0 < int(number) <= highest:
+            stub = pb.Version(uid=request.uid, model_name=model_name, payload_format=pb.FULL_TENSOR, state=pb.RELEASING)
+            return pb.VersionReply(version=stub)
         return pb.VersionReply(version=self._entry(request.uid).version)
 
     @_atomic
@@ -178,7 +188,13 @@ class RefitService:
             if old.live_leases():
                 self._retired.append(old)
             else:
-                del self._entries[old.version.uid], self._by_key[old.version.model_name, old.version.idempotency_key]
+                self._forget(old.version)
+
+    def _forget(self, version: pb.Version) -> None:
+        del self._entries[version.uid], self._by_key[version.model_name, version.idempotency_key]
+        if key := Key.of(version):
+            run = version.uid.rpartition("/")[0]
+            self._forgotten[run] = max(self._forgotten.get(run, (0, "")), (key.number, version.model_name))
 
     @_atomic
     def CreateWeightVersionShard(self, request: pb.CreateShardRequest) -> pb.CreateShardReply:
@@ -238,10 +254,32 @@ class RefitService:
 
 
 class ControlServer(Server):
-    """A control plane in this process, listening at `.address`. Port 0 picks a free one."""
+    """A control plane in this process, listening at `.address`. Port 0 picks a free one.
 
-    def __init__(self, host: str = "127.0.0.1", port: int = DEFAULT_PORT) -> None:
-        super().__init__(host, port, {CONTROL: RefitService()})
+    Callers must send the token in `token_file`, by default the one that clients here would send. Off loopback there
+    must be one, unless `no_auth` is set.
+    """
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = DEFAULT_PORT,
+        *,
+        token_file: str | os.PathLike[str] | None = None,
+        no_auth: bool = False,
+    ) -> None:
+        if token_file and no_auth:
+            raise ConfigError("give a token file or --no-auth, not both")
+        token = None if no_auth else Token(token_file)
+        self.has_token = bool(token and token.header())
+        if token_file and not self.has_token:
+            raise ConfigError("the token file is missing or empty; give the path of a file that holds the token")
+        if not (self.has_token or no_auth or is_local_only(host)):
+            raise ConfigError(
+                f"anyone who can reach {host or 'this host'} could read the weights. Put a secret in a file and name "
+                f"it with --token-file or {VARIABLE}, or accept that with --no-auth"
+            )
+        super().__init__(host, port, {CONTROL: RefitService()}, token if self.has_token else None)
 
     def __enter__(self) -> Self:
         return self

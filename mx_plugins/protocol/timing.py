@@ -20,6 +20,9 @@ class Deadline:
     def left(self, at_most: float = float("inf")) -> float:
         return min(max(self._end - time.monotonic(), 0.0), at_most)
 
+    def expire(self) -> None:
+        self._end = time.monotonic()
+
     def attempts(self, longest_pause: float = 0.05) -> Iterator[None]:
         """Yields at once, then after growing pauses, until the time is up."""
         pause = 0.001
@@ -48,8 +51,8 @@ class Heartbeat:
             try:
                 beat()
                 pause = interval
-            except MxError as error:
-                logger.debug("Heartbeat failed: %s", error)
+            except Exception as error:  # Without heartbeats, nothing would ever recover.
+                logger.log(logging.DEBUG if isinstance(error, MxError) else logging.WARNING, "Heartbeat: %r", error)
                 pause = min(interval, 1.0)
 
     def hurry(self) -> None:

@@ -22,17 +22,27 @@ class Version:
     number: int
     version_id: str
     step: int
+    given: bool = False
+    """An orchestrator created it, and will release it."""
     created: float = field(default_factory=time.monotonic)
     trainer_seconds: float = 0.0
     settled: bool = False
     """It has turned READY or, with an `error`, never will."""
     error: str = ""
+    lost: bool = False
+    """The error is the control plane's, not the weights'."""
     withdrawn: bool = False
     """It is no longer given to readers."""
     retired: bool = False
     """The control plane knows that too."""
     freed: bool = False
     """No lease on it is left, so its buffer may be overwritten."""
+    leased: bool = False
+    """It was retired, but could not be freed at the last try."""
+
+    @property
+    def state(self) -> str:
+        return "failed" if self.error else "retired" if self.withdrawn else "ready" if self.settled else "staging"
 
 
 @dataclass
@@ -40,10 +50,15 @@ class _Reader:
     seen: float = 0.0
     following: bool = False
     installed: Version | None = None
+    error: str = ""
     waiting: pb.NextRequest | None = None
     held: Version | None = None
     held_until: float = 0.0
     knows_end: bool = False
+
+
+def _has(reader: _Reader, version: Version) -> bool:
+    return reader.installed is not None and reader.installed.number >= version.number
 
 
 class Board:
@@ -53,7 +68,11 @@ class Board:
         """The newest version that turned READY."""
         self.failures: list[Version] = []
         """Failed versions that the ranks have not been told of."""
+        self.slots: dict[str, int] = {}
+        """A rank that serves each."""
+        self._totals = pb.StatusReply()
         self._changed = threading.Condition()
+        self._by_id: dict[str, Version] = {}
         self._versions: dict[int, Version] = {}
         self._readers: dict[str, _Reader] = {}
         self._ended = self._closed = False
@@ -65,15 +84,23 @@ class Board:
             previous = self._versions.get(version.number - 1)
             if previous and previous.step >= version.step and not previous.error:
                 self._rising_from = version.number
-            self._versions[version.number] = version
-            self._versions.pop(version.number - _VERSIONS_KEPT, None)
+            self._versions[version.number] = self._by_id[version.version_id] = version
+            if old := self._versions.pop(version.number - _VERSIONS_KEPT, None):
+                self._by_id.pop(old.version_id, None)
 
-    def settle(self, version: Version, error: str = "") -> None:
+    def skip(self, step: int, reason: str) -> None:
+        with self._changed:
+            self._totals.skips += 1
+            self._totals.last_skip = f"step {step}: {reason}"
+
+    def settle(self, version: Version, error: str = "", *, lost: bool = False) -> None:
         with self._changed:
             if version.settled:
                 return
-            version.settled, version.error = True, error
+            version.settled, version.error, version.lost = True, error, lost
             if error:
+                self._totals.failures += 1
+                self._totals.last_failure = f"step {version.step}: {error}"
                 self.failures.append(version)
             elif self.newest is None or self.newest.number < version.number:
                 self.newest = version
@@ -84,7 +111,7 @@ class Board:
 
     def lose(self, version: Version, error: str) -> None:
         with self._changed:
-            version.settled, version.withdrawn, version.error = True, True, error
+            version.settled, version.withdrawn, version.lost, version.error = True, True, True, error
             self._changed.notify_all()
 
     def take_failures(self) -> list[Version]:
@@ -100,17 +127,22 @@ class Board:
             version.withdrawn |= version.settled and not held
             return version.withdrawn
 
-    def mark_freed(self, version: Version) -> None:
+    def mark(self, version: Version, *, freed: bool) -> None:
         with self._changed:
-            version.freed = True
+            version.freed, version.leased = freed, not freed
             self._changed.notify_all()
 
     def holder(self, version: Version) -> str:
         """Who keeps a version's buffer busy, in words."""
+        who = listing(self._holders(version)) or "a reader" if version.settled else "ranks that are still staging"
+        return f"{who} on {version.version_id}"
+
+    def _holders(self, version: Version) -> list[str]:
+        if version.given and not version.retired:
+            return ["the orchestrator's missing release"]
         with self._changed:
             names = [name for name, reader in self._readers.items() if reader.held is version]
-        who = listing(names) or "a reader's lease" if version.settled else "ranks that are still staging"
-        return f"{who} on {version.version_id}"
+        return names or ["a reader's lease"] * version.leased
 
     def wait(self, condition: Callable[[], object], deadline: Deadline) -> bool:
         """Wakes at every change, and twice a second for readers that expire in silence."""
@@ -119,8 +151,11 @@ class Board:
                 self._changed.wait(deadline.left(0.5))
             return bool(condition())
 
-    def wait_for_readers(self, step: int, deadline: Deadline) -> None:
-        """Wait until some reader, and every follower, has installed the weights of `step` or later."""
+    def wait_for_readers(self, step: int, deadline: Deadline) -> bool:
+        """Wait until some reader, and every follower, has installed the weights of `step` or later.
+
+        Returns False if the control plane has lost those weights, so that they must be published again.
+        """
 
         def recent(version: Version | None) -> bool:
             return version is not None and version.step >= step and version.number >= self._rising_from
@@ -141,12 +176,16 @@ class Board:
         with self._changed:
             self.wait(lambda: not behind() or hopeless(), deadline)
             if (late := behind()) and hopeless():
+                last = self._versions[max(self._versions)] if self._versions else None
+                if last and last.lost and not last.given and deadline.left():
+                    return False
                 errors = listing(each.error for each in self._versions.values() if recent(each) and each.error)
                 raise PublishError(f"max_lag_steps needs step {step} or later, which could not be published. {errors}")
             if late:
                 raise WaitTimeout(
                     f"max_lag_steps: waited {deadline.seconds:g} s for {listing(late)} to install step {max(step, 0)}"
                 )
+            return True
 
     def end(self, deadline: Deadline) -> list[str]:
         """Publish nothing more, and let followers install the newest version. Returns those that did not in time."""
@@ -178,15 +217,16 @@ class Board:
         if report.id not in self._readers:
             self._readers = {name: old for name, old in self._readers.items() if old.seen > now - 40 * READER_TTL}
         reader = self._readers.setdefault(report.id, _Reader())
-        reader.seen, reader.following = now, report.following
-        if report.installed > (reader.installed.number if reader.installed else 0):
-            reader.installed = self._versions.get(report.installed)
+        reader.seen, reader.following, reader.error = now, report.following, report.error
+        installed = self._by_id.get(report.installed)
+        if installed and not _has(reader, installed):  # Its heartbeat's report may arrive after a newer one.
+            reader.installed = installed
         self._changed.notify_all()
         return reader
 
     def _grant(self, reader: _Reader) -> None:
         request, version = reader.waiting, self.newest
-        if request is None or version is None or version.withdrawn or version.number <= request.after:
+        if request is None or version is None or version.withdrawn or (request.newer and _has(reader, version)):
             return
         if not request.HasField("min_step") or version.step >= request.min_step:
             reader.waiting, reader.held = None, version
@@ -208,7 +248,10 @@ class Board:
             )
             reader.waiting = None
             if reader.held:
-                return pb.NextReply(number=reader.held.number, trainer_seconds=reader.held.trainer_seconds)
+                version = reader.held
+                return pb.NextReply(
+                    version_id=version.version_id, step=version.step, trainer_seconds=version.trainer_seconds
+                )
             return pb.NextReply(ended=self._tell_end(reader))
 
     def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
@@ -219,7 +262,8 @@ class Board:
             reader = self._hear(request.reader)
             if request.release_hold:
                 reader.held = None
-            return pb.ReportReply(ended=self._tell_end(reader))
+            installed = self._by_id.get(request.reader.installed)
+            return pb.ReportReply(ended=self._tell_end(reader), step=installed.step if installed else None)
 
     def _version(self, run_id: str, number: int) -> Version:
         self._check_run(run_id)
@@ -229,7 +273,7 @@ class Board:
 
     def Settle(self, request: pb.SettleRequest) -> pb.Empty:
         with self._changed:
-            self.settle(self._version(request.run_id, request.number), request.error)
+            self.settle(self._version(request.run_id, request.number), request.error, lost=request.lost)
         return pb.Empty()
 
     def Outcome(self, request: pb.OutcomeRequest) -> pb.OutcomeReply:
@@ -241,3 +285,31 @@ class Board:
 
             self._changed.wait_for(lambda: reached() or self._closed, min(request.wait_seconds, LONG_POLL))
             return pb.OutcomeReply(reached=reached(), error=version.error)
+
+    def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
+        def described(version: Version) -> pb.VersionStatus:
+            return pb.VersionStatus(
+                id=version.version_id,
+                step=version.step,
+                age_seconds=now - version.created,
+                state=version.state,
+                error=version.error,
+                held_by=self._holders(version),
+            )
+
+        with self._changed:
+            self._check_run(request.run_id)
+            now = time.monotonic()
+            reply = pb.StatusReply(
+                newest=described(self.newest) if self.newest else None,
+                versions=[described(version) for version in self._versions.values() if not version.freed],
+                slots=self.slots,
+            )
+            for name, reader in self._readers.items():
+                if reader.following or now - reader.seen < READER_TTL:
+                    step, silence = reader.installed.step if reader.installed else None, now - reader.seen
+                    reply.readers.add(
+                        id=name, following=reader.following, step=step, silent_seconds=silence, error=reader.error
+                    )
+            reply.MergeFrom(self._totals)
+            return reply

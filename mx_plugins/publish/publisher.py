@@ -1,10 +1,11 @@
 """The publisher: every rank's way to turn its live weights into versions."""
 
 import logging
+import math
 import operator
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -14,18 +15,21 @@ import torch
 import torch.distributed as dist
 
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, MxError, PublishError, WaitTimeout, describe, listing
+from mx_plugins.errors import ConfigError, MxError, PublishError, WaitTimeout, listing
 from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.state_dict import bind_plain
-from mx_plugins.protocol import runs
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.publish import checks
+from mx_plugins.publish.board import Version
 from mx_plugins.publish.lifecycle import Busy
 from mx_plugins.publish.node import Node
 from mx_plugins.publish.ranks import CollectiveError
 
 logger = logging.getLogger(__name__)
+
+WARNING_INTERVAL = 60.0
+MAX_ID_BYTES = 4000
 
 
 @dataclass
@@ -48,6 +52,7 @@ class Decision(NamedTuple):
 
     number: int = 0
     """Of the version to stage; 0 for none."""
+    version_id: str = ""
     buffer: int = 0
     skipped: str = ""
     failures: int = 0
@@ -56,13 +61,14 @@ class Decision(NamedTuple):
 
 
 class Publication:
-    """One version, on its way to READY. `version_id` is None if publishing is disabled."""
+    """One version, on its way to READY. `version_id` is None if it was skipped, or publishing is disabled."""
 
     def __init__(
-        self, step: int, node: Node | None = None, number: int = 0, staged: Future[None] | None = None
+        self, step: int, node: Node | None = None, decision: Decision | None = None, staged: Future[None] | None = None
     ) -> None:
-        self.step, self._node, self._number, self._staged = step, node, number, staged
-        self.version_id = runs.version_id(node.model_name, node.run_id, number) if node else None
+        self.step, self._node, self._staged = step, node, staged
+        self._number = decision.number if decision else 0
+        self.version_id = decision.version_id if decision else None
         self._ready = False
 
     def wait(self, timeout: float | None = None) -> None:
@@ -70,9 +76,9 @@ class Publication:
         if self._node is None or self._staged is None or self._ready:
             return
         deadline = Deadline(self._node.config.timeout if timeout is None else timeout)
-        with suppress(TimeoutError):
+        with suppress(TimeoutError, CancelledError):
             self._staged.result(deadline.left())
-        if error := self._node.outcome(self._number, deadline, freed=False):
+        if error := self._node.outcome(self._number, str(self.version_id), deadline, freed=False):
             raise PublishError(f"{self.version_id} was abandoned: {error}")
         self._ready = True
 
@@ -82,7 +88,7 @@ class Publication:
         Under `staging="in_place"` the weights may change once this returns. Otherwise it is optional.
         """
         if self._node is not None:
-            self._node.release(self._number)
+            self._node.release(self._number, str(self.version_id))
 
 
 class Publisher:
@@ -100,7 +106,8 @@ class Publisher:
         self._group = process_group
         self._node: Node | None = None
         self._bound = False
-        self._background = ThreadPoolExecutor(1, "mx-publish")
+        self._last_warning = -math.inf
+        self._hurried = Deadline(0)
         self._unreleased = 0
         self._checked = False
 
@@ -130,21 +137,31 @@ class Publisher:
         self.stats.bytes = slot.nbytes if slot else 0
         return slot.slot_id if slot else None
 
-    def publish(self, step: int) -> Publication:
+    def publish(self, step: int, *, version_id: str | None = None, wait: bool = True) -> Publication:
         """Publish the weights as they are now. On return they may change, except under `staging="in_place"`.
 
-        Waits while readers hold every buffer, and for readers if `max_lag_steps` is set.
+        It waits while readers hold every buffer or the control plane is down; without `wait` it skips the step then.
+        It always waits for readers if `max_lag_steps` is set. `version_id` names an orchestrator's version to fill.
         """
-        publication = self.snapshot(step, wait=True)
+        publication = self.snapshot(step, wait=wait or self.config.max_lag_steps is not None, given=version_id)
         if self.last_decision.failures:
             logger.warning("%s", self.last_decision.last_failure)
-        self.pace(step)
-        return publication or Publication(step)
+        return self.pace(step) or publication or Publication(step)
 
-    def snapshot(self, step: int, *, wait: bool, once: bool = False, trained: bool = True) -> Publication | None:
+    def snapshot(
+        self,
+        step: int,
+        *,
+        wait: bool,
+        patient: bool = True,
+        once: bool = False,
+        trained: bool = True,
+        given: str | None = None,
+    ) -> Publication | None:
         """`publish` without the wait for readers. Returns None if it was skipped; `last_decision` says why.
 
-        Without `wait` it is skipped when no buffer is free; with `once`, when this step is already published.
+        Without `wait` it is skipped when no buffer is free; unless `patient` too, when the control plane is down; and
+        with `once`, when this step is already published.
         The audit and `verify` wait for the first weights that are `trained`; before that the audit only warns.
         """
         if not self.config.enabled:
@@ -157,9 +174,23 @@ class Publisher:
             live = node.staging.read_live()
         except Exception as error:
             failure = error
+
+        def start() -> tuple[Version, int] | None:
+            assert node.lifecycle
+            if failure is not None:
+                raise failure
+            if given is not None and not (isinstance(given, str) and 0 < len(given.encode()) <= MAX_ID_BYTES):
+                raise ConfigError(f"version_id must be text of up to {MAX_ID_BYTES} bytes, not {given!r:.80}")
+            deadline = Deadline(self.config.timeout)
+            if once and node.lifecycle.has_published(step, deadline):
+                return None
+            if wait:
+                return node.lifecycle.start(step, given, deadline, patient=patient)
+            return node.lifecycle.start_now(step, given)
+
         self.last_decision = Decision()
         try:
-            decision = node.ranks.lead(lambda: self._decide(node, step, wait, once, failure), Decision)
+            decision = node.ranks.lead(lambda: self._decide(node, step, start), Decision)
         except MxError:
             self.stats.failures += 1
             raise
@@ -169,8 +200,10 @@ class Publisher:
         if not decision.number:
             return None
         self.stats.version = decision.number
+        if given not in (None, decision.version_id):
+            failure = ConfigError(f"rank {node.ranks.rank} was given {given!r:.200}, but rank 0 {decision.version_id}")
         if node.slot:
-            self._background.submit(node.slot.vacate, decision.buffer)
+            node.background.submit(node.slot.vacate, decision.buffer)
         try:
             finish = node.staging.snapshot(decision.buffer, live)
         except CollectiveError:
@@ -182,13 +215,13 @@ class Publisher:
         except MxError as error:
             failure = error
         if failure is not None:
-            self._background.submit(node.settle, decision.number, describe(failure))
+            node.background.submit(node.settle, decision.number, failure)
             raise failure
         self.stats.blocked_seconds = time.perf_counter() - started
         if node.lifecycle and node.lifecycle.last:
             node.lifecycle.last.trainer_seconds = self.stats.blocked_seconds
         self._unreleased = decision.number if self.config.staging == "in_place" else 0
-        return Publication(step, node, decision.number, self._background.submit(_complete, node, decision, finish))
+        return Publication(step, node, decision, node.background.submit(_complete, node, decision, finish))
 
     def _check(self, node: Node, buffer: int, trained: bool, failure: Exception | None) -> None:
         if self._checked or not (self.config.audit or self.config.verify):
@@ -201,35 +234,48 @@ class Publisher:
                 checks.audit(node.ranks, node.binding, strict=trained)
             self._checked = trained
 
-    def _decide(self, node: Node, step: int, wait: bool, once: bool, failure: Exception | None) -> Decision:
-        assert node.lifecycle and node.board
-        if failure is not None:
-            raise failure
-        deadline, decision = Deadline(self.config.timeout), Decision()
+    def _decide(self, node: Node, step: int, start: Callable[[], tuple[Version, int] | None]) -> Decision:
+        assert node.board
+        decision = Decision()
         try:
-            if not (once and node.lifecycle.has_published(step, deadline)):
-                version, buffer = node.lifecycle.start(step, deadline) if wait else node.lifecycle.start_now(step)
-                decision = Decision(version.number, buffer)
+            if started := start():
+                decision = Decision(started[0].number, started[0].version_id, started[1])
         except Busy as reason:
-            node.heartbeat.hurry()
+            if self._hurried.left() == 0:
+                self._hurried = Deadline(0.2)
+                node.heartbeat.hurry()
+            node.board.skip(step, str(reason))
+            self.warn(f"Skipped publishing step {step}: {reason}")
             decision = Decision(skipped=str(reason)[:800])
         if failed := node.board.take_failures():
             message = f"step {failed[-1].step} was not published: {failed[-1].error}"
             return decision._replace(failures=len(failed), last_failure=message[:800])
         return decision
 
-    def pace(self, step: int) -> None:
-        """Wait until readers are within `max_lag_steps` of `step`, if that is set."""
+    def warn(self, message: str) -> None:
+        """For what may go wrong at every step."""
+        if time.monotonic() - self._last_warning > WARNING_INTERVAL:
+            self._last_warning, stats = time.monotonic(), self.stats
+            logger.warning("%s (%d skipped and %d failed before)", message, stats.skips, stats.failures)
+
+    def pace(self, step: int) -> Publication | None:
+        """Wait until readers are within `max_lag_steps` of `step`, if that is set.
+
+        Returns a publication if the control plane lost the last one, so that the weights were published again.
+        """
         lag = self.config.max_lag_steps
         if not self.config.enabled or lag is None:
-            return
-        node = self._live_node()
+            return None
+        node, deadline, again = self._live_node(), Deadline(self.config.timeout), None
 
-        def wait() -> None:
+        def wait() -> bool:
             assert node.board
-            node.board.wait_for_readers(step - lag, Deadline(self.config.timeout))
+            return node.board.wait_for_readers(step - lag, deadline)
 
-        node.ranks.lead(wait, None)
+        while not node.ranks.lead(wait, bool):
+            self._unreleased = 0
+            again = self.snapshot(step, wait=True, trained=False)
+        return again
 
     def _live_node(self) -> Node:
         if self._node is None:
@@ -241,7 +287,7 @@ class Publisher:
         node = self._node
         try:
             if node is not None:
-                self._background.shutdown()
+                node.background.shutdown()
                 node.ranks.together(lambda: None)
                 node.ranks.lead(lambda: self._drain(node), None)
                 node.leave(orderly=True)
@@ -265,7 +311,6 @@ class Publisher:
     def abort(self) -> None:
         """Stop serving at once, without the other ranks. Readers get an error or a whole version, never a mix."""
         node, self._node, self._bound = self._node, None, True
-        self._background.shutdown(cancel_futures=True)
         if node is not None:
             node.leave(orderly=False)
 
@@ -281,11 +326,10 @@ class Publisher:
 
 def _complete(node: Node, decision: Decision, finish: Callable[[], None]) -> None:
     """The background half of a publish."""
-    version_id = runs.version_id(node.model_name, node.run_id, decision.number)
     try:
         with node.staging.side_stream():
             finish()
-            if node.slot and node.slot.offer(version_id, decision.buffer):
+            if node.slot and node.slot.offer(decision.version_id, decision.buffer):
                 node.settle(decision.number)
     except Exception as error:
-        node.settle(decision.number, describe(error))
+        node.settle(decision.number, error)

@@ -1,8 +1,5 @@
 """When a training job publishes. Both engines' hooks forward their events here."""
 
-import logging
-import math
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 
@@ -11,10 +8,6 @@ from mx_plugins.errors import ConfigError, MismatchError, MxError, PublishError,
 from mx_plugins.layout.binding import Binding
 from mx_plugins.publish.publisher import Publication, Publisher
 from mx_plugins.publish.ranks import CollectiveError
-
-logger = logging.getLogger(__name__)
-
-WARNING_INTERVAL = 60.0
 
 
 def check_hook_settings(config: PublishConfig) -> None:
@@ -33,7 +26,6 @@ class Schedule:
         check_hook_settings(self.config)
         self._owed = False
         self._last: Publication | None = None
-        self._last_warning = -math.inf
 
     def start(self, binding: Callable[[], Binding], step: int) -> None:
         """Bind, and publish the fresh or resumed weights."""
@@ -48,7 +40,7 @@ class Schedule:
 
     def after_checkpoint(self, step: int) -> None:
         if self.config.on_checkpoint:
-            self._publish(step, wait=True, once=True)
+            self._publish(step, wait=True, once=True, patient=False)
 
     def finish(self, step: int) -> None:
         """Publish the final weights, and let followers install them."""
@@ -69,22 +61,22 @@ class Schedule:
 
     def _advance(self, step: int, *, due: bool, wait: bool) -> None:
         self._last = self._publish(step, wait=wait, once=False) if due else None
-        self.publisher.pace(step)
+        self._last = self.publisher.pace(step) or self._last
         if self._last is not None and self.config.staging == "in_place":
             self._last.release()
 
-    def _publish(self, step: int, *, wait: bool, once: bool) -> Publication | None:
+    def _publish(self, step: int, *, wait: bool, once: bool, patient: bool = True) -> Publication | None:
         publication = None
         try:
-            publication = self.publisher.snapshot(step, wait=wait, once=once, trained=step != self._first_step)
+            publication = self.publisher.snapshot(
+                step, wait=wait, patient=patient, once=once, trained=step != self._first_step
+            )
         except (CollectiveError, MismatchError):
             raise
         except Exception as error:
             self._fail(error)
         decision = self.publisher.last_decision
         self._owed = bool(decision.skipped)
-        if decision.skipped:
-            self._warn(f"Skipped publishing step {step}: {decision.skipped}")
         if decision.failures:
             self._fail(PublishError(decision.last_failure))
         return publication
@@ -92,9 +84,4 @@ class Schedule:
     def _fail(self, error: Exception) -> None:
         if self.config.on_error == "raise":
             raise error
-        self._warn(f"Publishing failed, and training goes on: {describe(error)}")
-
-    def _warn(self, message: str) -> None:
-        if time.monotonic() - self._last_warning > WARNING_INTERVAL:
-            self._last_warning, stats = time.monotonic(), self.publisher.stats
-            logger.warning("%s (%d skipped and %d failed so far)", message, stats.skips, stats.failures)
+        self.publisher.warn(f"Publishing failed, and training goes on: {describe(error)}")

@@ -1,11 +1,15 @@
 """A rank's slot as readers see it: registered memory, a manifest per buffer, and shard records."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
+from mx_plugins.config import PublishConfig
+from mx_plugins.errors import PublishError
 from mx_plugins.layout.box import Shape
 from mx_plugins.layout.replicas import Share
-from mx_plugins.protocol import manifest
+from mx_plugins.protocol import manifest, run_pb2
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.control import Control
 from mx_plugins.protocol.digest import content_digest, digests_wanted
@@ -13,24 +17,28 @@ from mx_plugins.protocol.rpc import Code, RpcError
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.publish.staging import Staging
 from mx_plugins.transport.memory import memory_kind
+from mx_plugins.transport.registry import find_transport, spelling
 
 
 class Slot:
     """Registers its memory once, so a buffer's manifest is the same for every version and readers keep their plans."""
 
     def __init__(
-        self, share: Share, shapes: Mapping[str, Shape], staging: Staging, control: Control, host: str
+        self,
+        share: Share,
+        shapes: Mapping[str, Shape],
+        staging: Staging,
+        control: Control,
+        host: str,
+        config: PublishConfig,
     ) -> None:
         self.slot_id = str(share.slot_id)
         self.nbytes = sum(source.nbytes for source in staging.sources)
         self._aliases, self._shapes, self._staging, self._control = share.aliases, shapes, staging, control
-        from mx_plugins.transport.nixl import Agent  # Late, so that a disabled publisher never loads NIXL.
-
-        self._agent = Agent(host, serving=True)
-        self._digests = digests_wanted()
-        self._agent.register(staging.served)
-        self._metadata = self._agent.metadata()
-        self.transport = self._agent.description
+        self._config, self._digests = config, digests_wanted()
+        self.transport = find_transport(config.transport)(host)
+        self._name, self._metadata = self.transport.serve(staging.served)
+        self._lock, self._withdrawn = threading.Lock(), False
         self._manifests: dict[int, pb.ManifestReply] = {}
         self._versions: dict[int, str] = {}
         """The version whose shard record points at each buffer."""
@@ -47,7 +55,7 @@ class Slot:
             dtypes[source.name] = source.dtype
             shards[source.name].append(
                 manifest.Shard(
-                    self._agent.name,
+                    self._name,
                     device.index or 0,
                     values.data_ptr(),
                     *source.box,
@@ -63,12 +71,14 @@ class Slot:
         data = manifest.encode(
             manifest.Manifest(
                 schema="mx.reshard.shard_table.v1",
-                agent_name=self._agent.name,
+                agent_name=self._name,
                 metadata_endpoint=self._endpoint,
                 agent_metadata=self._metadata,
                 tensors=tensors,
                 memory=memory_kind(device),
                 arena=(arena.data_ptr(), arena.data_ptr() + len(arena)),
+                transport=spelling(self._config.transport),
+                live=self._config.staging == "in_place",
             )
         )
         return pb.ManifestReply(manifest=data, manifest_digest=manifest.digest(data))
@@ -79,16 +89,26 @@ class Slot:
                 return self._manifests[buffer]
         raise RpcError(Code.NOT_FOUND, f"this rank does not serve that slot of {request.version_id!r}")
 
+    def Serves(self, request: run_pb2.ServesRequest) -> run_pb2.Empty:
+        if request.version_id not in list(self._versions.values()):
+            raise RpcError(Code.NOT_FOUND, f"this rank does not serve {request.version_id!r}")
+        return run_pb2.Empty()
+
     def vacate(self, buffer: int) -> None:
         """Delete the shard record of the version that rank 0 has freed this buffer from."""
-        if version_id := self._versions.pop(buffer, None):
+        with self._lock:
+            version_id = self._versions.pop(buffer, None)
+        if version_id:
             self._control.delete_shard(version_id, self.slot_id, self._control.worker_id)
 
     def offer(self, version_id: str, buffer: int) -> bool:
         """Record that the buffer holds this slot of a version. Returns whether that made the version READY."""
         if self._digests:
             self._manifests[buffer] = self._describe(buffer, digests=True)
-        self._versions[buffer] = version_id
+        with self._lock:
+            if self._withdrawn:
+                raise PublishError("this rank has stopped publishing")
+            self._versions[buffer] = version_id
         shard = pb.Shard(
             version_id=version_id,
             source_slot_id=self.slot_id,
@@ -102,21 +122,20 @@ class Slot:
 
     def withdraw(self, deadline: Deadline) -> bool:
         """Retire this rank's versions and wait for their leases to end. Returns whether no reader is left."""
-        try:
-            for version_id in self._versions.values():
-                self._control.retire(version_id, 1.0)
+        with self._lock:
+            self._withdrawn, leased = True, list(self._versions.values())
+        control = self._control
+        with suppress(RpcError):
+            for uid in leased:
+                control.retire(uid, 1.0)
             for _ in deadline.attempts():
-                self._versions = {
-                    buffer: version_id
-                    for buffer, version_id in self._versions.items()
-                    if self._control.delete_shard(version_id, self.slot_id, self._control.worker_id, 1.0) is False
-                }
-                if not self._versions:
+                leased = [
+                    uid for uid in leased if control.delete_shard(uid, self.slot_id, control.worker_id, 1.0) is False
+                ]
+                if not leased:
                     break
-        except RpcError:
-            pass
-        return not self._versions
+        return not leased
 
     def close(self) -> None:
-        self._agent.close()
+        self.transport.close()
         del self._staging

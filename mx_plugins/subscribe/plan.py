@@ -10,8 +10,8 @@ from mx_plugins.layout.box import Box
 from mx_plugins.layout.bulk import Tuples, dot, expand, run_starts, strides_of
 from mx_plugins.layout.shards import held_boxes, local_tensor
 from mx_plugins.subscribe.catalog import Catalog, Table
+from mx_plugins.transport.base import Batch
 from mx_plugins.transport.memory import ALIGNMENT, Copies, allocate, memory_kind
-from mx_plugins.transport.nixl import Batch
 
 DESCRIPTOR_BYTES = 16 << 10
 """About what a descriptor costs. Narrower gaps between the rows of a column slice are read rather than skipped."""

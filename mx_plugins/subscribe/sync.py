@@ -8,17 +8,16 @@ from concurrent.futures import wait as wait_for_all
 from contextlib import suppress
 from typing import Literal, Self, get_args
 
-from mx_plugins.config import PublishConfig, clean_model_name
+from mx_plugins.config import clean_model_name, clean_setting
 from mx_plugins.errors import ConfigError, MxError, PullError, WaitTimeout, describe
+from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
-from mx_plugins.protocol import runs
-from mx_plugins.protocol.address import DEFAULT_ADDRESS, named_server
+from mx_plugins.protocol.address import server_address
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, Control
-from mx_plugins.protocol.manifest import Manifest, fetch
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import LONG_POLL, Deadline, Heartbeat
 from mx_plugins.subscribe.vllm import VllmError, VllmServer, clean_url
-from mx_plugins.subscribe.watcher import Watcher
+from mx_plugins.subscribe.watcher import Offer, Watcher
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +38,17 @@ class _Follower:
         self._pause_mode, self._timeout = pause_mode, timeout
         self.version_id: str | None = None
         self.step: int | None = None
-        self.error: MxError | None = None
+        self._error: MxError | None = None
         self._checked_run: str | None = None
         self._owes_resume, self._failures = False, 0
+
+    @property
+    def error(self) -> MxError | None:
+        return self._error
+
+    @error.setter
+    def error(self, error: MxError | None) -> None:
+        self._error, self.watcher.error = error, str(error or "")
 
     def close(self) -> None:
         try:
@@ -55,7 +62,7 @@ class _Follower:
 
     def get_ready(self, version_id: str) -> bool:
         """Check and initialise the server as need be, without pausing it. Returns whether it lacks this version."""
-        deadline, run = Deadline(self._timeout), version_id.rpartition("/")[0]
+        deadline, run = Deadline(self._timeout), self.watcher.run_id or self._checked_run
         fresh = not self.server.is_as_we_left_it(Deadline(min(self._timeout, CALL_TIMEOUT)))
         if fresh:
             self.version_id = self.step = self._checked_run = None
@@ -67,42 +74,46 @@ class _Follower:
         self._resume()
         return self.version_id != version_id
 
-    def _sample(self, version_id: str, deadline: Deadline) -> Manifest:
+    def _sample(self, version_id: str, deadline: Deadline) -> manifest.Manifest:
         """The manifest of the largest slot of this version or, if the trainer has moved on, of a later one."""
         for _ in deadline.attempts():
             if shards := self._control.shards(version_id):
                 with suppress(RpcError):
-                    return fetch(max(shards, key=lambda shard: shard.total_bytes), CALL_TIMEOUT)
-            version_id = self.hold(None, deadline, LONG_POLL)
+                    shard = max(shards, key=lambda shard: shard.total_bytes)
+                    data = manifest.download(shard, CALL_TIMEOUT)
+                    return manifest.decode(data, shard.manifest_digest, shard.manifest_endpoint)
+            version_id = self.hold(None, deadline, LONG_POLL).version_id
         raise PullError(f"could not fetch a manifest of {version_id}")
 
-    def hold(self, min_step: int | None, deadline: Deadline, seconds: float) -> str:
+    def hold(self, min_step: int | None, deadline: Deadline, seconds: float) -> Offer:
         offer = self.watcher.next(deadline, min_step=min_step, newer=False, hold=seconds)
         assert offer is not None
-        return offer.version_id
+        return offer
 
     def update(self, min_step: int | None) -> None:
         """The pause may outlast many steps, so a version is chosen after it, and held until all workers have it."""
+        installed = None
         try:
             self._owes_resume = True
             self.server.pause(self._pause_mode, Deadline(self._timeout))
             deadline = Deadline(self._timeout)
             before = self.server.prepare(deadline)
-            version_id = self.hold(min_step, Deadline(deadline.left(_PAUSED_WAIT)), self._timeout)
-            if (version := self._control.version(version_id)) is None:
-                raise PullError(f"the control plane has lost {version_id}")
-            self.server.update(version_id, before, deadline)
-            run_id, number, step = runs.parse_version_key(version.idempotency_key)
-            self.version_id, self.step = version_id, step
-            if run_id and number:
-                self.watcher.installed(run_id, number)
+            offer = self.hold(min_step, Deadline(deadline.left(_PAUSED_WAIT)), self._timeout)
+            if self._control.version(offer.version_id) is None:
+                raise PullError(f"the control plane has lost {offer.version_id}")
+            self.server.update(offer.version_id, before, deadline)
+            self.version_id, self.step = offer.version_id, offer.step
+            installed = offer
         finally:
             if self.server.mixed:
                 self.version_id = self.step = None
             try:
                 self._resume()
             finally:
-                self.watcher.report(release_hold=True)
+                if installed:
+                    self.watcher.installed(installed)
+                else:
+                    self.watcher.report(release_hold=True)
 
     def _resume(self) -> None:
         if self._owes_resume and not self.server.mixed:
@@ -157,8 +168,8 @@ class VllmSync:
         cleaned = dict.fromkeys(map(clean_url, [urls] if isinstance(urls, str) else urls))
         if not cleaned:
             raise ConfigError("give at least one vLLM server")
-        self._timeout, name = PublishConfig(timeout=timeout).timeout, clean_model_name(model_name)
-        address = named_server(server_url) or DEFAULT_ADDRESS
+        self._timeout, name = clean_setting("timeout", timeout), clean_model_name(model_name)
+        address = server_address(server_url)
         self._followers = [_Follower(url, name, address, pause_mode, self._timeout) for url in cleaned]
         self._pool = ThreadPoolExecutor(len(cleaned), "mx-sync")
         self._heartbeat = Heartbeat(self._beat, HEARTBEAT)
@@ -183,7 +194,7 @@ class VllmSync:
             for attempt in range(_ATTEMPTS):
                 try:
                     if attempt:
-                        follower.get_ready(follower.hold(min_step, Deadline(_PAUSED_WAIT), 0))
+                        follower.get_ready(follower.hold(min_step, Deadline(_PAUSED_WAIT), 0).version_id)
                     follower.update(min_step)
                     follower.error = None
                     return

@@ -123,6 +123,9 @@ class VllmServer:
             f"it runs in {model['dtype']}, but the weights are {dtype}; set its --dtype or the trainer's dtype": (
                 str(model["dtype"]).removeprefix("torch.") != dtype
             ),
+            f"it reads only through NIXL, not through the transport {sample.transport}": (
+                not sample.transport.startswith("nixl")
+            ),
             "it reads only from its own kind of memory; use staging=device, on the kind of device that it runs on": (
                 on_gpu != (sample.memory == "VRAM")
             ),

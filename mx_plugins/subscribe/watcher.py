@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mx_plugins.errors import WaitTimeout
 from mx_plugins.protocol import run_pb2, runs
+from mx_plugins.protocol.address import unreachable_hint
 from mx_plugins.protocol.control import CALL_TIMEOUT, Control
 from mx_plugins.protocol.rpc import RUN, Client, RpcError
 from mx_plugins.protocol.timing import LONG_POLL, Deadline
@@ -15,21 +16,30 @@ HOLD = 5.0
 
 class Offer(NamedTuple):
     version_id: str
-    trainer_seconds: float
+    run_id: str | None = None
+    step: int | None = None
+    trainer_seconds: float | None = None
 
 
 class Watcher:
     def __init__(self, control: Control) -> None:
         self._control = control
         self._link: tuple[runs.Run, Client] | None = None
-        self._installed: tuple[str | None, int] = (None, 0)
+        self._installed = ""
+        self.error = ""
+        """Why the last attempt failed, for `mx-plugins status`."""
         self.following = self._in_doubt = False
         self.ended_run: str | None = None
         """The last run that told us that it was closing and that we had its last version."""
 
-    def _me(self, run: runs.Run) -> run_pb2.Reader:
-        installed = self._installed[1] if self._installed[0] == run.run_id else 0
-        return run_pb2.Reader(id=self._control.worker_id, following=self.following, installed=installed)
+    @property
+    def run_id(self) -> str | None:
+        return link[0].run_id if (link := self._link) else None
+
+    def _me(self) -> run_pb2.Reader:
+        return run_pb2.Reader(
+            id=self._control.worker_id, following=self.following, installed=self._installed, error=self.error[:500]
+        )
 
     def _find_run(self, timeout: float) -> None:
         run = runs.newest_run(self._control, timeout)
@@ -45,6 +55,7 @@ class Watcher:
         for _ in deadline.attempts(0.2):
             if until_end and self.ended_run:
                 return None
+            hint = ""
             try:
                 if self._in_doubt or self._link is None:
                     self._find_run(max(deadline.left(CALL_TIMEOUT), 0.5))
@@ -53,40 +64,49 @@ class Watcher:
                     obstacle = f"no running trainer publishes that name at {self._control.address}"
                     continue
                 run, client = self._link
-                me, wait = self._me(run), deadline.left(LONG_POLL)
+                wait, hint = deadline.left(LONG_POLL), run.endpoint
                 reply = client.call(
                     "Next",
                     wait + LONG_POLL,
                     run_id=run.run_id,
-                    reader=me,
-                    after=me.installed if newer else 0,
+                    reader=self._me(),
+                    newer=newer,
                     min_step=min_step,
                     wait_seconds=wait,
                     hold_seconds=hold,
                 )
             except RpcError as error:
-                obstacle = str(error)
+                obstacle = f"{error}{hint and unreachable_hint(hint, self._control.address)}"
                 continue
-            if reply.number:
+            if reply.version_id:
                 self._in_doubt = False
-                return Offer(runs.version_id(model, run.run_id, reply.number), reply.trainer_seconds)
+                return Offer(reply.version_id, run.run_id, reply.step, reply.trainer_seconds)
             self.ended_run = run.run_id if reply.ended else self.ended_run
             obstacle = f"its trainer, whose rank 0 is at {run.endpoint}, published none"
         wanted = f"step {min_step} or later" if min_step is not None else "a newer version" if newer else "a version"
         raise WaitTimeout(f"waited {deadline.seconds:g} s for {wanted} of {model!r}: {obstacle}")
 
-    def installed(self, run_id: str, number: int) -> None:
-        self._installed = (run_id, number)
+    def installed(self, offer: Offer) -> Offer:
+        """Tell rank 0, and let go of the hold. Returns the offer with its step, which only rank 0 may know."""
+        self._installed, self.error = offer.version_id, ""
+        step = self.report(release_hold=True)
+        if step is None and (offer.run_id is None or offer.run_id != self.run_id):  # It was pulled by id.
+            with suppress(RpcError):
+                self._find_run(LONG_POLL)
+                step = self.report(release_hold=True)
+        return offer if step is None else offer._replace(run_id=self.run_id, step=step)
 
-    def report(self, *, release_hold: bool) -> None:
-        """Tell rank 0 where we are. It copes with silence, so failures are ignored."""
+    def report(self, *, release_hold: bool) -> int | None:
+        """Tell rank 0 where we are. It copes with silence, so failures are ignored. Returns the installed step."""
         if link := self._link:
             run, client = link
-            with suppress(RpcError, ValueError):  # The latter if another thread has just closed the channel.
-                if client.call(
-                    "Report", LONG_POLL, run_id=run.run_id, reader=self._me(run), release_hold=release_hold
-                ).ended:
-                    self.ended_run = run.run_id
+            with suppress(RpcError):
+                reply = client.call(
+                    "Report", LONG_POLL, run_id=run.run_id, reader=self._me(), release_hold=release_hold
+                )
+                self.ended_run = run.run_id if reply.ended else self.ended_run
+                return reply.step if reply.HasField("step") else None
+        return None
 
     def close(self) -> None:
         link, self._link = self._link, None

@@ -1,5 +1,6 @@
 """Starting several ranks on this host, on loopback only."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -75,6 +76,7 @@ def _prepare(preload: Sequence[str], path: Sequence[str]) -> None:
     sys.path[:0] = path
     for module in preload:
         import_module(module)
+    gc.freeze()  # Or each rank's first collection would copy the whole heap.
 
 
 def _fork(ranks: int, function: Callable[..., Any], args: tuple[Any, ...], timeout: float) -> list[Any]:

@@ -5,28 +5,31 @@ hard-codes a progress thread that spins a whole core.
 """
 
 import contextlib
+import ctypes
 import os
+import threading
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from nixl import _bindings as nixl
 
-from mx_plugins.errors import MxError, PullError, describe
+from mx_plugins.errors import MxError, describe
 from mx_plugins.protocol.address import is_loopback
-from mx_plugins.protocol.timing import Deadline
+from mx_plugins.transport.base import Batch, ReadError, Transport
 from mx_plugins.transport.memory import memory_kind
 
 _SEGMENTS = {"DRAM": nixl.DRAM_SEG, "VRAM": nixl.VRAM_SEG}
 _MOST_LANES = 4
 _LANE_BYTES = 4 << 20
 """Less than this is not worth another thread."""
+_ENVIRONMENT = threading.Lock()
 
 
 def network_devices(host: str) -> str:
@@ -43,23 +46,23 @@ def network_devices(host: str) -> str:
 class Agent:
     """One NIXL agent with a fresh name. A serving one answers peers from a thread that sleeps while idle."""
 
-    def __init__(self, host: str, *, serving: bool) -> None:
+    def __init__(self, host: str, backend: str, *, serving: bool) -> None:
         self.name = f"mx-{uuid.uuid4().hex[:16]}"
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = serving, 100_000
         self.native = nixl.nixlAgent(self.name, config)
         # UCX listens on every device that it is allowed to use. Its own syntax for several cannot pass through
         # NIXL's comma-separated options, so the choice goes by way of its environment variable.
-        devices, before = network_devices(host), os.environ.get("UCX_NET_DEVICES")
-        self.description = f"NIXL with UCX on {devices}"
-        os.environ["UCX_NET_DEVICES"] = devices
-        try:
-            self.native.createBackend("UCX", {})
-        except nixl.nixlBackendError as error:
-            raise MxError(f"NIXL could not start UCX on the network devices {devices!r}: {error}") from None
-        finally:
-            if before is None:
-                del os.environ["UCX_NET_DEVICES"]
+        with _ENVIRONMENT:
+            devices, before = network_devices(host), os.environ.get("UCX_NET_DEVICES")
+            os.environ["UCX_NET_DEVICES"] = devices
+            try:
+                self.native.createBackend(backend, {})
+            except Exception as error:  # NIXL's errors have no base class of their own.
+                raise MxError(f"NIXL could not start {backend} on the network devices {devices!r}: {error}") from None
+            finally:
+                if before is None:
+                    del os.environ["UCX_NET_DEVICES"]
 
     def register(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
         """Register the storage of these tensors. Returns what `deregister` takes."""
@@ -77,47 +80,35 @@ class Agent:
         for each in lists:
             self.native.deregisterMem(each, [])
 
-    def metadata(self) -> bytes:
-        """What a peer needs to read the memory registered so far."""
-        return bytes(self.native.getLocalMD())
-
     def close(self) -> None:
         self.native = None
-
-
-class Batch(NamedTuple):
-    """Reads from one peer's device to one of ours."""
-
-    peer: str
-    peer_metadata: bytes
-    peer_memory: str
-    peer_device: int
-    device: torch.device
-    spans: np.ndarray
-    """Rows of remote address, local address and length."""
-
-
-class ReadError(PullError):
-    def __init__(self, peer: str, reason: str) -> None:
-        super().__init__(reason)
-        self.peer = peer
 
 
 Transfer = list[list[tuple[str, int]]]
 """For each lane, its prepared requests and their peers."""
 
 
-class Reader:
+class Nixl(Transport):
     """Between processes of one host a read is a copy made by the reading thread, so it is spread over lanes."""
 
-    def __init__(self, host: str, *, cuda: bool) -> None:
-        count = 1 if cuda else min(len(os.sched_getaffinity(0)), _MOST_LANES)
-        self._lanes = [Agent(host, serving=False) for _ in range(count)]
-        self._pool = ThreadPoolExecutor(count, "mx-read")
+    backend = "UCX"
+
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
+        self.description = f"NIXL with {self.backend}" + f" on {network_devices(host)}" * (self.backend == "UCX")
+        self._lanes: list[Agent] = []
+        self._pool = ThreadPoolExecutor(_MOST_LANES, "mx-read")
         self._connected: set[tuple[int, str]] = set()
         self._prepared: dict[int, Transfer] = {}
 
+    def serve(self, tensors: Sequence[torch.Tensor]) -> tuple[str, bytes]:
+        (agent,) = self._lanes = [Agent(self.host, self.backend, serving=True)]
+        agent.register(tensors)
+        return agent.name, bytes(agent.native.getLocalMD())
+
     def register(self, tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
+        count = 1 if any(tensor.is_cuda for tensor in tensors) else min(len(os.sched_getaffinity(0)), _MOST_LANES)
+        self._lanes = self._lanes or [Agent(self.host, self.backend, serving=False) for _ in range(count)]
         return [lane.register(tensors) for lane in self._lanes]
 
     def deregister(self, registration: list[list[Any]]) -> None:
@@ -153,20 +144,31 @@ class Reader:
             local = descriptors(memory_kind(batch.device), 1, batch.device.index or 0)
             remote = descriptors(batch.peer_memory, 0, batch.peer_device)
             return int(native.createXferReq(nixl.NIXL_READ, local, remote, batch.peer, "", []))
-        except Exception as error:  # NIXL's errors have no base class of their own.
+        except Exception as error:
             raise ReadError(batch.peer, describe(error)) from None
 
-    def read(self, transfer: Transfer, deadline: Deadline) -> None:
-        """After an error, reads may still be in flight: close this reader."""
+    def read(self, transfer: Transfer, waiting: Callable[[str], None]) -> None:
+        errors: list[BaseException] = []
+
+        def run(lane: Agent, requests: list[tuple[str, int]]) -> None:
+            try:
+                requests = _unfinished(lane.native.postXferReq, requests)
+                while not errors and (requests := _unfinished(lane.native.getXferStatus, requests)):
+                    waiting(requests[0][0])
+                    time.sleep(0)
+            except BaseException as error:  # Ctrl-C too must stop the other lanes.
+                errors.append(error)
+
         jobs = [(lane, requests) for lane, requests in zip(self._lanes, transfer, strict=True) if requests]
-        others = [self._pool.submit(_read, *job, deadline) for job in jobs[1:]]
+        others = [self._pool.submit(run, *job) for job in jobs[1:]]
+        for job in jobs[:1]:
+            run(*job)
         try:
-            for job in jobs[:1]:
-                _read(*job, deadline)
-        finally:
             wait(others)
-        for other in others:
-            other.result()
+        except BaseException as error:
+            errors.append(error)
+        if errors:
+            raise errors[0]
 
     def release(self, transfer: Transfer) -> None:
         del self._prepared[id(transfer)]
@@ -183,19 +185,26 @@ class Reader:
             lane.close()
 
 
-def _read(lane: Agent, requests: list[tuple[str, int]], deadline: Deadline) -> None:
-    def unfinished(action: Any, requests: list[tuple[str, int]]) -> list[tuple[str, int]]:
-        left = []
-        for peer, request in requests:
-            try:
-                if action(request) != nixl.NIXL_SUCCESS:
-                    left.append((peer, request))
-            except Exception as error:
-                raise ReadError(peer, describe(error)) from None
-        return left
+class NixlLibfabric(Nixl):
+    """For AWS EFA, where UCX is slow."""
 
-    requests = unfinished(lane.native.postXferReq, requests)
-    while requests := unfinished(lane.native.getXferStatus, requests):
-        if not deadline.left():
-            raise ReadError(requests[0][0], f"it did not finish sending within {deadline.seconds:g} s")
-        time.sleep(0)
+    backend = "LIBFABRIC"
+
+    @classmethod
+    def unavailable(cls) -> str | None:
+        try:
+            ctypes.CDLL("libfabric.so.1")
+        except OSError as error:
+            return f"libfabric is not installed ({error})"
+        return None
+
+
+def _unfinished(action: Callable[[int], object], requests: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    left = []
+    for peer, request in requests:
+        try:
+            if action(request) != nixl.NIXL_SUCCESS:
+                left.append((peer, request))
+        except Exception as error:
+            raise ReadError(peer, describe(error)) from None
+    return left

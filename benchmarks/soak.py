@@ -1,0 +1,98 @@
+"""Two ranks publish flat out to four readers, three of which are killed or frozen at random. Every pull is checked.
+
+Each process that lives throughout is measured once it is warm, and at the end.
+"""
+
+import ctypes
+import gc
+import random
+import tempfile
+import time
+from contextlib import ExitStack
+
+import psutil
+
+from mx_plugins import ControlServer
+from mx_plugins.testing.actors import Actor, Reader, Trainer
+from mx_plugins.testing.remote import Remote
+
+READER_TIMEOUT = 3
+"""Also the length of a reader's lease, which a killed one leaves behind."""
+
+
+class Server(Actor):
+    def __init__(self):
+        super().__init__()
+        self.server = ControlServer(port=0)
+
+
+def usage(_):
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    process = psutil.Process()
+    return process.memory_full_info().uss / 2**20, process.num_threads(), process.num_fds()
+
+
+def address(server):
+    return server.server.address
+
+
+def soak(versions, between_faults, seed, most_seconds):
+    """Returns the pulls checked, the faults, and each lasting process's MiB, threads and descriptors at two times."""
+    rng, end = random.Random(seed), time.monotonic() + most_seconds
+    with ExitStack() as stack:
+        store = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
+        server = stack.enter_context(Remote(Server))
+        url = server.apply(address)
+
+        def reader():
+            remote = stack.enter_context(Remote(Reader, "soak", url, READER_TIMEOUT))
+            remote.follow()
+            return remote
+
+        settings = {"model_name": "soak", "server_url": url}
+        ranks = [stack.enter_context(Remote(Trainer, rank, 2, store, 0, settings)) for rank in range(2)]
+        readers, thaws, pulls, faults, warm = [reader() for _ in range(4)], {}, 0, 0, None
+        lasting = {"server": server, "rank 0": ranks[0], "rank 1": ranks[1], "reader": readers[0]}
+
+        def thaw(now):
+            for index in [index for index, due in thaws.items() if due <= now]:
+                readers[index].process.resume()
+                del thaws[index]
+
+        while (made := ranks[0].stats()["mx/version"]) < versions:
+            assert time.monotonic() < end, f"only {made} versions in {most_seconds} s"
+            if warm is None and made >= versions / 4:
+                warm = {name: each.apply(usage) for name, each in lasting.items()}
+            calls = [rank.start("train", 20, pause=0.002) for rank in ranks]
+            time.sleep(rng.uniform(0, 0.05))
+            thaw(time.monotonic())
+            index = rng.randint(1, 3)
+            if made > (faults + 1) * between_faults and index not in thaws and readers[index].progress():
+                faults += 1
+                if rng.random() < 0.5:
+                    pulls += readers[index].progress()
+                    time.sleep(rng.uniform(0, 0.02))
+                    readers[index].kill()
+                    readers[index] = reader()
+                else:
+                    readers[index].process.suspend()
+                    thaws[index] = time.monotonic() + rng.uniform(0, 2 * READER_TIMEOUT)
+            for call in calls:
+                call.result()
+        thaw(float("inf"))
+        last = {name: each.apply(usage) for name, each in lasting.items()}
+        for call in [rank.start("finish") for rank in ranks]:
+            call.result()
+        step = ranks[0].at()
+        pulls += readers[0].reach(step)[1] + sum(each.progress() for each in readers[1:])
+        return pulls, faults, {name: (warm[name], last[name]) for name in lasting}
+
+
+def report(versions=10_000):
+    start = time.monotonic()
+    pulls, faults, usages = soak(versions, 100, 0, 1800)
+    print(f"\nSoak: {versions} versions, {pulls} exact pulls, {faults} faults, {time.monotonic() - start:.0f} s\n")
+    print("| Process | MiB | Threads | Descriptors |\n|---|---|---|---|")
+    for name, (warm, last) in usages.items():
+        print(f"| {name} | " + " | ".join(f"{a:.0f} to {b:.0f}" for a, b in zip(warm, last, strict=True)) + " |")
