@@ -3,7 +3,7 @@
 import hmac
 import socket
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
@@ -104,12 +104,32 @@ class Client:
         self._channel.close()
 
 
+class _ThreadPerCall(Executor):
+    """For long polls. `ThreadPoolExecutor` loses count of its idle threads under load, and grows until its cap."""
+
+    def __init__(self) -> None:
+        self._workers: list[Executor] = []
+        self._idle: list[Executor] = []
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if not self._idle:  # Only gRPC's one polling thread gets here.
+            self._workers.append(ThreadPoolExecutor(1, "mx-rpc"))
+            self._idle.append(self._workers[-1])
+        worker = self._idle.pop()
+        future = worker.submit(function, *args, **kwargs)
+        future.add_done_callback(lambda _: self._idle.append(worker))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for worker in self._workers:
+            worker.shutdown(wait, cancel_futures=cancel_futures)
+
+
 class Server:
     """Serves objects that have one method per call, taking the request and returning the reply."""
 
     def __init__(self, host: str, port: int, services: Mapping[Service, object], token: Token | None = None) -> None:
-        # Threads start on demand. Long polls hold one each, so the cap is on waiting readers and ranks.
-        self._pool = ThreadPoolExecutor(4096, "mx-rpc")
+        self._pool = _ThreadPerCall() if RUN in services else ThreadPoolExecutor(8, "mx-rpc")
         self._server = grpc.server(self._pool, options=_SERVER_OPTIONS)
         for service, servicer in services.items():
             handlers = {
