@@ -24,9 +24,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("slow") and not item.config.getoption("--all"):
+        pytest.skip("slow; --all runs it")
 
 
 @pytest.fixture
@@ -81,7 +87,7 @@ def real_url(tmp_path_factory):
         yield plane.url
 
 
-@pytest.fixture(params=["embedded", "real"])
+@pytest.fixture(params=["embedded", pytest.param("real", marks=pytest.mark.slow)])
 def plane(request, tmp_path):
     """A control plane in processes of its own."""
     with closing(EmbeddedPlane() if request.param == "embedded" else RealPlane(tmp_path)) as plane:

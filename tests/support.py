@@ -4,17 +4,21 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from typer.testing import CliRunner
 
 from mx_plugins import PublishConfig, Publisher, Subscriber, WaitTimeout
+from mx_plugins.cli import app
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol import runs
 from mx_plugins.protocol.control import Control
@@ -23,6 +27,8 @@ from mx_plugins.protocol.timing import Deadline
 from mx_plugins.testing.actors import Trainer
 from mx_plugins.testing.launch import torchrun_command
 from mx_plugins.testing.tiny import TinyJob, differences, load_export
+
+COMMAND = str(Path(sys.executable).with_name("mx-plugins"))
 
 
 def publisher(url, **settings):
@@ -198,3 +204,16 @@ class Job:
     def kill(self):
         for rank in self.ranks:
             rank.kill()
+
+
+def cli(*arguments, url, code=0):
+    """Run a command in this process, and return what it printed. Our errors are raised."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        result = CliRunner().invoke(
+            app, [*map(str, arguments), "--server-url", url], env={"COLUMNS": "250"}, catch_exceptions=False
+        )
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert result.exit_code == code, result.output
+    return result.output

@@ -3,7 +3,6 @@
 import logging
 import os
 import subprocess
-import sys
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import on_policy, publisher, train_megatron, train_titan, until
+from support import COMMAND, on_policy, publisher, train_megatron, train_titan, until
 
 from mx_plugins import ConfigError, ControlServer, Subscriber
 from mx_plugins.protocol import auth
@@ -112,7 +111,7 @@ def test_the_stock_client_sends_what_the_server_takes(stock, guarded, token):
     ],
 )
 def test_serve_refuses_to_start_open(options, message):
-    command = [Path(sys.executable).with_name("mx-plugins"), "serve", "--port", "0", *options]
+    command = [COMMAND, "serve", "--port", "0", *options]
     done = subprocess.run(command, capture_output=True, text=True, timeout=30)
     assert done.returncode == 1 and message in done.stderr and not done.stdout
 

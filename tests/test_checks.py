@@ -58,6 +58,7 @@ def megatron_with_faults(folder, faulty):
 EIGHT = {"model.tensor_model_parallel_size": 2, "model.pipeline_model_parallel_size": 2}
 
 
+@pytest.mark.slow
 def test_a_healthy_job_on_eight_ranks_is_silent_but_for_its_summary(megatron, url, tmp_path):
     changes = EIGHT | {"logger.tensorboard_dir": "tb", "logger.tensorboard_log_interval": 1}
     TinyJob(changes=changes, mx=on_policy(url, verify=True)).write(tmp_path)

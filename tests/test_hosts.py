@@ -13,6 +13,7 @@ def listening_on(actor):
     return {each.laddr.ip.removeprefix("::ffff:") for each in found if each.status == psutil.CONN_LISTEN}
 
 
+@pytest.mark.slow
 def test_a_token_and_an_address_are_enough_and_cut_links_heal(network, spawn, tmp_path):
     (token := tmp_path / "token").write_text("secret")
     env = {"MX_AUTH_TOKEN_PATH": str(token), "UCX_TLS": "tcp", "GLOO_SOCKET_IFNAME": "eth0"}

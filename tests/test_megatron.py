@@ -90,6 +90,7 @@ def test_each_layout_is_exact_with_no_collective(megatron, url, tmp_path, case):
     assert "num_experts" not in hf_config or "model.layers.1.mlp.experts.3.up_proj.weight" in versions[3].tensors
 
 
+@pytest.mark.slow
 def test_eight_ranks_under_torchrun_are_exact_and_train_the_same(megatron, url, tmp_path):
     on, off, changes = tmp_path / "on", tmp_path / "off", OVERLAP | {TP: 2, PP: 2}
     TinyJob(changes=changes, steps=3, mx=on_policy(url), export_steps=[2, 3]).write(on)

@@ -1,5 +1,6 @@
 """`VllmSync` against stand-in servers. `test_vllm_live.py` has the real one."""
 
+import json
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from fake_vllm import FakeVllm
-from support import control, publisher
+from support import cli, control, publisher
 
 from mx_plugins import ConfigError, VllmSync
 from mx_plugins.testing.launch import free_port
@@ -271,3 +272,15 @@ def test_a_start_whose_answer_was_lost_and_a_failed_resume_are_made_good(url, pu
         fleet.sync()
         assert server.values == [0] and server.paused
     assert not server.paused
+
+
+def test_status_shows_each_servers_step_and_last_error(url, publish, vllm):
+    healthy, broken = vllm(), vllm()
+    with VllmSync("m", [healthy.url, broken.url], url) as fleet:
+        fleet.sync()
+        publish(1)
+        broken.workers[0].broken = True
+        fleet.sync()
+        readers = json.loads(cli("status", "m", "--json", url=url))["readers"]
+    found = {each["id"].partition("@")[0]: (each["step"], "the read failed" in each["error"]) for each in readers}
+    assert found[f"vllm {healthy.url}"] == (1, False) and found[f"vllm {broken.url}"] == (0, True)

@@ -27,6 +27,7 @@ def override(**settings):
     return "--override", f"mx_plugins.torchtitan.publish={json.dumps(settings)}"
 
 
+@pytest.mark.slow
 def test_eight_ranks_under_torchrun_are_exact_and_train_the_same(titan_launchers, url, tmp_path):
     degrees = {
         f"parallelism.{name}_degree": 2 for name in ("data_parallel_shard", "tensor_parallel", "pipeline_parallel")

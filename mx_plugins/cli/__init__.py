@@ -5,7 +5,10 @@ import sys
 import typer
 
 from mx_plugins.cli.demo import demo
+from mx_plugins.cli.doctor import doctor
+from mx_plugins.cli.pull import pull
 from mx_plugins.cli.serve import serve
+from mx_plugins.cli.status import status
 from mx_plugins.cli.sync import sync
 from mx_plugins.errors import MxError
 
@@ -15,9 +18,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(demo)
-app.command()(serve)
-app.command()(sync)
+for command in (demo, serve, status, pull, sync, doctor):
+    app.command()(command)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Column, Table
 
+from mx_plugins.engines import install_command
 from mx_plugins.errors import MxError, WaitTimeout, listing
 from mx_plugins.protocol.server import ControlServer
 
@@ -44,7 +45,7 @@ def demo(
 ) -> None:
     """Train a tiny Llama offline, follow its weights from another process, and prove the last version exact."""
     if not (find_spec(engine) and find_spec("transformers")):
-        raise MxError(f"the demo needs {engine}: in the checkout, run pip install '.[{engine}]'")
+        raise MxError(f"the demo needs {engine} and transformers; {install_command(engine)}")
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from mx_plugins.cli.options import Model, ServerUrl
 from mx_plugins.cli.signals import stop_event
 from mx_plugins.errors import MxError
 
@@ -17,9 +18,9 @@ class Pause(StrEnum):
 
 
 def sync(
-    model: Annotated[str, typer.Argument(help="The trainer's model_name.")],
+    model: Model,
     vllm: Annotated[list[str], typer.Option(metavar="URL", help="A vLLM server. Repeat it, or separate with commas.")],
-    server_url: Annotated[str | None, typer.Option(help="The control plane, as host:port.")] = None,
+    server_url: ServerUrl = None,
     pause_mode: Annotated[Pause, typer.Option(help="What becomes of requests that are under way.")] = Pause.wait,
     timeout: Annotated[float, typer.Option(help="Seconds for a server's pause, and then for its update.")] = 300.0,
     once: Annotated[bool, typer.Option("--once", help="Install the newest version and exit; 1 if any failed.")] = False,

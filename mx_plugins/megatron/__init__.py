@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from megatron.bridge import AutoBridge
-
-from mx_plugins.megatron.callback import PublishCallback
-from mx_plugins.megatron.container import enable
-from mx_plugins.megatron.model import bind_model
+from mx_plugins.engines import importing
 from mx_plugins.publish.publisher import Publisher
+
+with importing("megatron"):
+    from megatron.bridge import AutoBridge
+
+    from mx_plugins.megatron.callback import PublishCallback
+    from mx_plugins.megatron.container import enable
+    from mx_plugins.megatron.model import bind_model
 
 __all__ = ["PublishCallback", "bind", "enable"]
 

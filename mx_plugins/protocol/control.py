@@ -58,10 +58,10 @@ class Control:
         reply = self._unless_missing("ListWeightVersionShards", timeout, version_id=uid)
         return reply.shards if isinstance(reply, pb.ListShardsReply) else ()
 
-    def missing_ranks(self, uid: str, slots: Mapping[str, int]) -> list[int]:
-        """Given a rank for each slot: those whose slot the version lacks."""
+    def missing_slots(self, uid: str, slots: Mapping[str, int]) -> dict[str, int]:
+        """Given a rank for each slot: those that the version lacks, in order of rank."""
         present = {shard.source_slot_id for shard in self.shards(uid)}
-        return sorted(rank for slot, rank in slots.items() if slot not in present)
+        return {slot: slots[slot] for slot in sorted(slots.keys() - present, key=slots.__getitem__)}
 
     def unusable(self, version: pb.Version) -> str | None:
         """Why this model's trainers and readers cannot use a version that someone else made."""

@@ -200,8 +200,8 @@ class Lifecycle:
         elif record.state == pb.READY:
             self._board.settle(version)
         elif time.monotonic() - version.created > timeout:
-            late = self._control.missing_ranks(version.version_id, self._board.slots)
-            self._board.settle(version, f"waited {timeout:g} s for ranks {listing(late)}")
+            late = self._control.missing_slots(version.version_id, self._board.slots)
+            self._board.settle(version, f"waited {timeout:g} s for ranks {listing(late.values())}")
 
     def close(self) -> None:
         """Leave nothing READY, and mark the run as over."""

@@ -179,8 +179,8 @@ class Node:
             if reply.reached:
                 return str(reply.error)
         who = "rank 0 and the readers to release" if freed else "the other ranks to stage"
-        if self.board and not freed and (missing := self._control.missing_ranks(version_id, self.board.slots)):
-            who = f"ranks {listing(missing)} to stage"
+        if self.board and not freed and (missing := self._control.missing_slots(version_id, self.board.slots)):
+            who = f"ranks {listing(missing.values())} to stage"
         raise WaitTimeout(f"waited {deadline.seconds:g} s for {who} {version_id}")
 
     def release(self, number: int, version_id: str) -> None:

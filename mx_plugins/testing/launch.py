@@ -24,6 +24,8 @@ LOCAL_ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_DATASETS_OFFLINE": "1",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
     "WANDB_MODE": "disabled",
 }
 """Keeps a job on loopback, with no telemetry and no search for cloud credentials."""

@@ -3,14 +3,17 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from torchtitan.config import Configurable, override
-from torchtitan.trainer import Trainer
-
 from mx_plugins.config import PublishConfig
+from mx_plugins.engines import importing
 from mx_plugins.publish.schedule import check_hook_settings
-from mx_plugins.torchtitan import components
-from mx_plugins.torchtitan.extend import extend
-from mx_plugins.torchtitan.trainer import TrainerHooks
+
+with importing("torchtitan"):
+    from torchtitan.config import Configurable, override
+    from torchtitan.trainer import Trainer
+
+    from mx_plugins.torchtitan import components
+    from mx_plugins.torchtitan.extend import extend
+    from mx_plugins.torchtitan.trainer import TrainerHooks
 
 __all__ = ["enable", "publish"]
 

@@ -37,10 +37,11 @@ def network_devices(host: str) -> str:
     if chosen := os.environ.get("UCX_NET_DEVICES"):
         return chosen
     faces = [name for name, own in psutil.net_if_addrs().items() if any(each.address == host for each in own)]
-    ports = [] if is_loopback(host) else sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
-    return ",".join(
-        [face.partition(":")[0] for face in faces[:1]] + [f"{port.parts[-3]}:{port.name}" for port in ports]
-    )
+    return ",".join([face.partition(":")[0] for face in faces[:1]] + ([] if is_loopback(host) else rdma_ports()))
+
+
+def rdma_ports() -> list[str]:
+    return [f"{port.parts[-3]}:{port.name}" for port in sorted(Path("/sys/class/infiniband").glob("*/ports/*"))]
 
 
 class Agent:
@@ -193,9 +194,10 @@ class NixlLibfabric(Nixl):
     @classmethod
     def unavailable(cls) -> str | None:
         try:
-            ctypes.CDLL("libfabric.so.1")
-        except OSError as error:
-            return f"libfabric is not installed ({error})"
+            ctypes.CDLL("libfabric.so.1")  # First, as NIXL would only log this.
+            nixl.nixlAgent("mx-probe", nixl.nixlAgentConfig()).getPluginParams(cls.backend)
+        except Exception as error:
+            return f"NIXL's libfabric plugin does not load ({error})"
         return None
 
 

@@ -1,0 +1,154 @@
+"""Keeping a version on disk as a Hugging Face checkpoint folder.
+
+A version is written beside the folder, and the two then change places. The index says that the folder is ours.
+"""
+
+import ctypes
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from mx_plugins.errors import ConfigError, MxError, PullError, listing
+from mx_plugins.subscribe.assets import Assets
+from mx_plugins.subscribe.catalog import Catalog
+from mx_plugins.subscribe.puller import Puller
+from mx_plugins.subscribe.sources import Sources
+from mx_plugins.subscribe.watcher import Offer
+
+INDEX = "model.safetensors.index.json"
+MARK = "mx_plugins"
+"""The key in the index's metadata that holds the version's id and step."""
+
+
+class Folder:
+    def __init__(self, path: Path, assets: Assets | None, file_bytes: int) -> None:
+        self.path, self._assets, self._file_bytes = path.expanduser().resolve(), assets, file_bytes
+        if Path.cwd().is_relative_to(self.path) or self.path.is_mount():
+            raise ConfigError(f"{self.path} is in use as a working or mounted folder; name a new folder inside it")
+        self._partial = self.path.with_name(f".{self.path.name}.partial")
+        with self._writing(), ExitStack() as stack:
+            self._own_files()
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(self.path.with_name(f".{self.path.name}.lock"), blocking=False))
+            except Timeout:
+                raise ConfigError(f"another pull is writing {self.path}") from None
+            stack.callback(self._discard)
+            self._open = stack.pop_all()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            if isinstance(error, MxError):
+                raise
+            raise MxError(f"cannot write {self.path}: {error}") from None
+
+    def _own_files(self) -> set[str]:
+        """The files that a pull replaces. Raises if the folder, or any weights in it, are someone else's."""
+        if not self.path.exists() or not any(self.path.iterdir()):
+            return set()
+        own: set[str] = set()
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+            index = json.loads((self.path / INDEX).read_bytes())
+            own = {INDEX, *index["weight_map"].values()} if index["metadata"][MARK] else own
+        if not own:
+            raise ConfigError(f"{self.path} was not written by mx-plugins pull; name a new or empty folder")
+        if others := {file.name for file in self.path.glob("*.safetensors")} - own:
+            raise ConfigError(f"{self.path} has weights that mx-plugins pull did not write: {listing(sorted(others))}")
+        return own
+
+    def write(self, puller: Puller, sources: Sources, progress: Callable[[int, int], None]) -> dict[str, Any]:
+        """Write a version beside the folder, a file at a time. Returns what `commit` takes."""
+        catalog = puller.catalog(sources)
+        files = list(self._divide(catalog))
+        total, done = sum(catalog.kinds[name].nbytes for names in files for name in names), 0
+        # With new names each time, a loader that is overtaken by a swap misses a file, and cannot mix two versions.
+        tag, weight_map = uuid.uuid4().hex[:8], dict[str, str]()
+        with self._writing():
+            self._discard()
+            self._partial.mkdir()
+            for number, names in enumerate(files, 1):
+                progress(done, total)
+                plan, tensors = puller.fetch(sources, names)
+                plan.install()
+                file = self._partial / f"model-{tag}-{number:05}-of-{len(files):05}.safetensors"
+                save_file(dict(tensors), file, {"format": "pt"})
+                file.chmod(self._partial.stat().st_mode & 0o666)  # As the umask says, where safetensors ignores it.
+                weight_map |= dict.fromkeys(names, file.name)
+                done += sum(tensor.nbytes for tensor in tensors.values())
+                del plan, tensors
+            if self._assets:
+                quantised = any(kind.dtype.itemsize == 1 for kind in catalog.kinds.values())
+                self._assets.copy(self._partial, quantised=quantised)
+        progress(done, total)
+        return {"metadata": {"total_size": total}, "weight_map": weight_map}
+
+    def _divide(self, catalog: Catalog) -> Iterator[tuple[str, ...]]:
+        """Each file's names. Tied names go to different files, since one file cannot hold a tensor twice."""
+        if "__metadata__" in catalog.kinds:
+            raise PullError("safetensors cannot hold a tensor named __metadata__")
+        identities = {name: catalog.identity(name) for name in catalog.kinds}
+        head = identities.get("lm_head.weight", b"")
+        if list(identities.values()).count(head) > 1 and not (self._assets and self._assets.unties_head):
+            del identities["lm_head.weight"]
+        names, size = dict[bytes, str](), 0
+        for name, identity in identities.items():
+            if names and (size + catalog.kinds[name].nbytes > self._file_bytes or identity in names):
+                yield tuple(names.values())
+                names, size = {}, 0
+            names[identity], size = name, size + catalog.kinds[name].nbytes
+        yield tuple(names.values())
+
+    def commit(self, index: dict[str, Any], offer: Offer) -> None:
+        """Put what was written in the folder's place. Other files that the folder had are kept."""
+        index["metadata"][MARK] = {"version_id": offer.version_id, "step": offer.step}
+        with self._writing():
+            (self._partial / INDEX).write_text(json.dumps(index, indent=2))
+            if replaced := self._own_files():
+                replaced |= {file.name for file in self._partial.iterdir()}
+                shutil.copytree(
+                    self.path,
+                    self._partial,
+                    symlinks=True,
+                    ignore=lambda folder, _: replaced if Path(folder) == self.path else (),
+                    dirs_exist_ok=True,
+                )
+                _exchange(self._partial, self.path)
+                self._discard()
+            else:
+                self._partial.rename(self.path)
+
+    def _discard(self) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """In one step, except on file systems that cannot, such as NFS and Lustre: there `old` is absent for an instant."""
+    here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    if ctypes.CDLL(None, use_errno=True).renameat2(here, bytes(new), here, bytes(old), exchange) == 0:
+        return
+    if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
+        raise OSError(code, os.strerror(code))
+    aside = old.rename(old.with_name(f".{old.name}.{uuid.uuid4().hex[:8]}"))
+    try:
+        new.rename(old)
+    finally:
+        aside.rename(new if old.exists() else old)

@@ -1,0 +1,80 @@
+"""A running job's state, as its rank 0 and the control plane know it."""
+
+from contextlib import closing
+
+from msgspec import Struct
+
+from mx_plugins.errors import MxError
+from mx_plugins.protocol import run_pb2, runs
+from mx_plugins.protocol.address import unreachable_hint
+from mx_plugins.protocol.control import CALL_TIMEOUT, Control
+from mx_plugins.protocol.rpc import RUN, Client, RpcError
+
+
+class Version(Struct):
+    id: str
+    step: int
+    age_seconds: float
+    state: str
+    error: str
+    held_by: list[str]
+    missing_slots: dict[str, int]
+    """Each with a rank that should serve it."""
+
+
+class Reader(Struct):
+    id: str
+    following: bool
+    step: int | None
+    silent_seconds: float
+    error: str
+
+
+class Status(Struct):
+    model_name: str
+    run_id: str
+    endpoint: str
+    slots: int
+    newest: Version | None
+    versions: list[Version]
+    readers: list[Reader]
+    skips: int
+    last_skip: str
+    failures: int
+    last_failure: str
+
+
+def read_status(control: Control) -> Status:
+    run = runs.newest_run(control)
+    if run is None or run.closed:
+        reason = f"its last run, {run.run_id}, has ended" if run else "none ever has"
+        raise MxError(f"no trainer publishes {control.model_name!r} at {control.address}: {reason}")
+    with closing(Client(RUN, run.endpoint)) as client:
+        try:
+            reply = client.call("Status", CALL_TIMEOUT, run_id=run.run_id)
+        except RpcError as error:
+            hint = unreachable_hint(run.endpoint, control.address)
+            raise MxError(f"the run {run.run_id} has died, hangs or cannot be reached: {error}{hint}") from None
+
+    def version(each: run_pb2.VersionStatus) -> Version:
+        missing = control.missing_slots(each.id, reply.slots) if each.state in ("staging", "failed") else {}
+        return Version(each.id, each.step, each.age_seconds, each.state, each.error, list(each.held_by), missing)
+
+    return Status(
+        control.model_name,
+        run.run_id,
+        run.endpoint,
+        len(reply.slots),
+        version(reply.newest) if reply.HasField("newest") else None,
+        [version(each) for each in reply.versions],
+        [
+            Reader(
+                each.id, each.following, each.step if each.HasField("step") else None, each.silent_seconds, each.error
+            )
+            for each in reply.readers
+        ],
+        reply.skips,
+        reply.last_skip,
+        reply.failures,
+        reply.last_failure,
+    )
