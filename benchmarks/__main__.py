@@ -3,9 +3,18 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import engines, gpu, rollout_tp, scale, services, side_by_side, soak
+from benchmarks import command, engines, gpu, replicas, rollout_tp, scale, services, side_by_side, soak
 
-SECTIONS = {"engines": engines, "services": services, "scale": scale, "tiles": rollout_tp, "gpu": gpu, "soak": soak}
+SECTIONS = {
+    "replicas": replicas,
+    "command": command,
+    "engines": engines,
+    "services": services,
+    "scale": scale,
+    "tiles": rollout_tp,
+    "gpu": gpu,
+    "soak": soak,
+}
 
 
 def draw(totals, path):

@@ -1,5 +1,6 @@
 """A stand-in for vLLM 0.33's weight-update routes, with its quirks. Its workers really lease and pull."""
 
+import argparse
 import json
 import threading
 from collections import deque
@@ -10,6 +11,8 @@ from mx_plugins import Subscriber
 
 
 class Worker:
+    watched = "w"
+
     def __init__(self):
         self.reader, self.active, self.shut_down, self.value = None, False, False, -1.0
         self.replies, self.broken = deque(), False
@@ -26,7 +29,7 @@ class Worker:
         self.active = False
         assert not self.broken, "the read failed"
         if self.reader and not self.shut_down:
-            self.value = self.reader.pull(version_id=update_info["version_id"]).tensors["w"][0].item()
+            self.value = self.reader.pull(version_id=update_info["version_id"]).tensors[self.watched].view(-1)[0].item()
         self.active = True
 
     def finish_weight_update(self, weight_version=None):
@@ -40,7 +43,7 @@ class Worker:
 class FakeVllm:
     """`before[route]` runs first, and `between` between two workers' updates."""
 
-    def __init__(self, workers=1, **config):
+    def __init__(self, workers=1, address=("127.0.0.1", 0), **config):
         self.size, self.before, self.between, self.calls, self.workers = workers, {}, lambda: None, [], []
         self.config = {
             "weight_transfer_config": {"backend": "modelexpress"},
@@ -67,7 +70,7 @@ class FakeVllm:
             def log_message(self, *_):
                 pass
 
-        self.http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.http = ThreadingHTTPServer(address, Handler)
         self.http.handle_error = lambda *_: None
         self.url = f"http://127.0.0.1:{self.http.server_port}"
         threading.Thread(target=self.http.serve_forever, args=(0.02,), daemon=True).start()
@@ -126,3 +129,18 @@ class FakeVllm:
             if isinstance(results[-1], Exception):
                 raise results[-1]
         return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    for option in ("--host", "--port", "--weight-transfer-config"):
+        parser.add_argument(option)
+    args, Worker.watched = parser.parse_known_args()[0], "model.norm.weight"
+    model = {"dtype": "torch.bfloat16", "quantization": None}
+    FakeVllm(
+        1,
+        (args.host, int(args.port)),
+        model_config=model,
+        weight_transfer_config=json.loads(args.weight_transfer_config),
+    )
+    threading.Event().wait()

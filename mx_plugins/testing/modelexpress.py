@@ -29,8 +29,9 @@ class HostBackend(CudaAcceleratorBackend):
 
 
 def prepare() -> None:
-    """Keep the clients on loopback and, without a GPU, in host memory. This changes the process for good."""
-    os.environ.update(MX_WORKER_HOST="127.0.0.1", UCX_NET_DEVICES="lo", MX_AUTH_TOKEN_PATH=os.devnull)
+    """Default the clients to loopback and, without a GPU, to host memory. This changes the process for good."""
+    local = {"MX_WORKER_HOST": "127.0.0.1", "UCX_NET_DEVICES": "lo", "MX_AUTH_TOKEN_PATH": os.devnull}
+    os.environ.update(local | dict(os.environ))
     if not torch.cuda.is_available():
         nixl_transfer.CudaAcceleratorBackend = HostBackend
         nixl_staged_transfer.classic_cuda_alloc = adapter.classic_cuda_alloc = nullcontext

@@ -1,0 +1,84 @@
+"""Which way imports run, and what users are told of missing and untested engines."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mx_plugins import engines
+
+PACKAGE = Path(engines.__file__).parent
+BASE = {"config", "engines", "errors"}
+CORE = BASE | {"layout", "protocol", "transport"}
+MAY_IMPORT = {
+    "errors": set(),
+    "engines": set(),
+    "config": {"errors", "protocol", "transport"},
+    "layout": {"config", "errors"},
+    "protocol": {"errors"},
+    "transport": {"errors", "protocol"},
+    "publish": CORE,
+    "subscribe": CORE,
+    "torchtitan": BASE | {"layout", "publish"},
+    "megatron": BASE | {"layout", "publish"},
+    "cli": CORE | {"subscribe"},
+    "__init__": CORE | {"publish", "subscribe"},
+}
+ONLY_IN = {
+    "megatron": ("megatron/", "testing/"),
+    "torchtitan": ("torchtitan/", "testing/"),
+    "nixl": ("transport/nixl.py",),
+    "grpc": ("protocol/rpc.py",),
+    "modelexpress": ("testing/",),
+    "modelexpress_rl": ("testing/",),
+    "vllm": ("testing/",),
+    "ray": (),
+}
+
+
+def imports():
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{file} has a relative import"
+                for alias in node.names:
+                    yield (
+                        str(file.relative_to(PACKAGE)),
+                        f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split("."),
+                    )
+
+
+def test_imports_run_one_way():
+    parts, wrong = {path.stem for path in PACKAGE.iterdir()}, set()
+    for file, (top, *rest) in imports():
+        own = file.partition("/")[0].removesuffix(".py")
+        if top == "mx_plugins" and own != "testing":
+            part = rest[0] if rest and rest[0] in parts else "public names"
+            allowed = MAY_IMPORT[own] | {own} | ({"public names"} if own == "cli" else set())
+            if part not in allowed and (file, part) != ("cli/demo.py", "testing"):
+                wrong.add((file, part))
+        elif not file.startswith(ONLY_IN.get(top, "")):
+            wrong.add((file, top))
+    assert wrong == set()
+
+
+@pytest.mark.parametrize("engine", engines.TESTED)
+def test_a_missing_engine_names_the_install_command(engine):
+    script = f"import sys; sys.modules[{engine!r}] = None; import mx_plugins; mx_plugins.{engine}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.strip().endswith(f"pip install '.[{engine}]'")
+
+
+def test_an_untested_engine_version_is_named(tmp_path, monkeypatch, caplog):
+    assert [engines.untested(engine) for engine in engines.TESTED] == [None, None]
+    (info := tmp_path / "torchtitan-0.9.1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: torchtitan\nVersion: 0.9.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    message = "torchtitan 0.9.1 is not tested with mx_plugins, only 0.4.0 and 0.5.0"
+    with engines.importing("torchtitan"):
+        pass
+    assert caplog.messages[0].startswith(message)
+    with pytest.raises(ImportError, match=f"cannot import name 'Optim'. {message}"), engines.importing("torchtitan"):
+        raise ImportError("cannot import name 'Optim'")
