@@ -49,6 +49,7 @@ def test_a_token_lets_trainers_and_readers_in(guarded, token, monkeypatch, caplo
     ("text", "message"),
     [
         (None, f"No token was sent: set {auth.VARIABLE}"),
+        ("", "File name too long"),
         ("wrong-one", "does not accept the token in"),
         ("wrong-one\nsecond line", "must hold just the token"),
         ("wrong-one" * 1000, "must hold just the token"),
@@ -56,7 +57,8 @@ def test_a_token_lets_trainers_and_readers_in(guarded, token, monkeypatch, caplo
 )
 def test_without_the_token_both_sides_stop_at_once(guarded, token, monkeypatch, capfd, text, message):
     monkeypatch.chdir(token.parent)
-    monkeypatch.setenv(auth.VARIABLE, "own" if text else "wrong-one")  # The latter mistakes the variable for the token.
+    mistakes = {None: "wrong-one", "": "wrong-one" * 99}  # The token itself, where its path belongs.
+    monkeypatch.setenv(auth.VARIABLE, mistakes.get(text, "own"))
     Path("own").write_text(text or "")
     with pytest.raises(ConfigError, match=message) as first:
         publisher(guarded, timeout=600).bind({"w": torch.ones(2)})

@@ -4,6 +4,8 @@ import atexit
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import psutil
@@ -29,6 +31,7 @@ def train_until(train, folder, ending):
             os.kill(os.getpid(), getattr(signal, ending))
 
     def job():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
         try:
             train(folder)
         finally:  # A forked child would skip what an interpreter does at its exit.
@@ -61,3 +64,17 @@ def test_an_ended_job_leaves_no_process_and_nothing_ready(titan_launchers, megat
     assert code == {"SIGTERM": -signal.SIGTERM}.get(ending, 1) and ready_versions(url, run_id) == []
     assert children
     until(lambda: all(not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie" for pid in children))
+
+
+def test_neither_a_prefetch_nor_a_late_close_holds_up_the_interpreters_exit(url):
+    script = f"""
+import atexit, torch
+from mx_plugins import PublishConfig, Publisher, Subscriber
+publisher = Publisher(PublishConfig(model_name="m", server_url="{url}"))
+atexit.register(publisher.close)
+publisher.bind({{"w": torch.ones(2)}})
+Subscriber("other", "{url}").prefetch(timeout=600)
+raise SystemExit("the end")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (1, "the end\n")

@@ -169,8 +169,8 @@ def test_training_outlasts_the_control_plane_and_following_resumes(plane, spawn,
     if fault != "restarts":
         seconds = job.train(200)
         assert sum(each > 0.2 for each in seconds) <= 3 and job.stats()["mx/skips"] == 200
-        assert job.apply(checkpoint) < 6
-        ((warning,), ()) = (rank.logged() for rank in job.ranks)
+        assert job.apply(checkpoint) < 8 and job.stats()["mx/failures"] == 1
+        (warning,) = job.logged()
         assert warning.startswith("Skipped publishing step 1") and plane.url in warning
     plane.process.resume() if fault == "hangs" else plane.start()
     train_until_followed(job, reader)
@@ -253,7 +253,7 @@ def test_jobs_share_neither_a_name_nor_a_version(plane, spawn):
     assert other.stats() and spawn(Reader, "m/1", plane.url).pull().step == 500
 
     first.ranks[0].process.suspend()  # It looks dead, and so loses the name.
-    second = Job(spawn, plane.url, 1, step=1000)
+    second = Job(spawn, plane.url, 1, step=1000, timeout=2)
     run_id = reader.reach(1000)[0]
     first.ranks[0].process.resume()
     until(lambda: first.train(pause=0.1) and any("in use by a live job" in line for line in first.logged()))

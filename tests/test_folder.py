@@ -92,7 +92,10 @@ def test_a_later_pull_replaces_the_weights_and_keeps_the_rest(url, trainer, stat
     (link := out.with_name("link")).symlink_to(out)
     state["../a"] += 1
     trainer.publish(2)
-    cli("pull", "m", link, "--min-step", "2", url=url)
+    with open(out / "scores", "w") as scores, open(out / "notes" / "log", "w") as log:
+        cli("pull", "m", link, "--min-step", "2", url=url)
+        scores.write("late"), log.write("late")
+    assert (out / "scores").read_text() == (out / "notes" / "log").read_text() == "late"
     assert_same(stored(out), state)
     assert (out / "notes" / INDEX).read_text() == "mine" and step_of(link) == 2
     assert {file.name for file in out.parent.iterdir()} - {".m.lock"} == {"m", "link"}

@@ -41,7 +41,7 @@ class Machine(RuleBasedStateMachine):
             patch.object(server, "_now", lambda plus_seconds=0: 1 + 1000 * (self.now + plus_seconds)),
             patch.object(server, "RETIRED_VERSIONS_KEPT", 3),
             patch("mx_plugins.subscribe.lease.time", monotonic=lambda: self.now),
-            patch.object(runs, "_is_alive", lambda _: False),
+            patch.object(runs, "_is_alive", lambda *_: False),
         ]
         for each in self.patches:
             each.start()
@@ -49,7 +49,7 @@ class Machine(RuleBasedStateMachine):
         self.leases = [Lease(self.client(pb.GENERATOR), 30) for _ in range(3)]
         workers = {f"slot{rank}": (rank, each.worker_id) for rank, each in enumerate(self.ranks)}
         self.board = Board("run")
-        self.lifecycle = Lifecycle(self.ranks[0], self.board, "here:1", workers, buffers)
+        self.lifecycle = Lifecycle(self.ranks[0], self.board, "here:1", workers, buffers, 1000)
         self.bytes, self.buffer_of, self.unstaged, self.reads = [None] * buffers, {}, [[], []], {}
 
     @rule(staged=st.booleans())
@@ -107,7 +107,7 @@ class Machine(RuleBasedStateMachine):
         with suppress(MxError):
             for rank in self.ranks:
                 rank.register()
-            self.lifecycle.maintain(1000)
+            self.lifecycle.maintain()
 
     @precondition(lambda self: self.lifecycle.last)
     @rule()
@@ -135,8 +135,8 @@ class Machine(RuleBasedStateMachine):
         """The next run must find and retire whatever this one leaves READY."""
         try:
             self.faults = []
-            self.lifecycle.maintain(1000)
-            runs.announce(self.client(pb.TRAINER), "next", "here:2", 0)
+            self.lifecycle.maintain()
+            runs.announce(self.client(pb.TRAINER), "next", "here:2", 0, 1)
             assert all(entry.version.state != pb.READY for entry in self.service._entries.values())
         finally:
             patch.stopall()

@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import control, leased, publisher
+from support import control, leased, publisher, until
 
 from mx_plugins import ConfigError, Orchestrator, PublishError, PullError, Subscriber, WaitTimeout
+from mx_plugins.protocol import refit_pb2 as pb
 
 
 @pytest.fixture
@@ -78,3 +79,15 @@ def test_readers_of_a_version_that_failed_are_not_left_waiting(url, driver, stat
             trainer.publish(1, version_id=version_id).wait()
         with pytest.raises(PullError, match="retired"):
             reader.pull(version_id=version_id, timeout=20)
+
+
+def test_a_killed_trainer_leaves_no_version_of_its_driver_ready(url, spawn):
+    trainer = spawn(publisher, url)
+    with Orchestrator("m", url) as driver, control(url) as client:
+        slot = trainer.bind({"w": torch.ones(2)})
+        ids = [driver.create_version(slot) for _ in range(2)]
+        for version_id in ids:
+            trainer.start("publish", 1, version_id=version_id)  # Its result cannot be pickled.
+            until(lambda: client.version(version_id).state == pb.READY)  # noqa: B023
+        trainer.kill()
+        until(lambda: all(client.version(each).state == pb.RELEASING for each in ids))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import control, leased, published_steps
 
-from mx_plugins import PublishConfig, PublishError, Subscriber
+from mx_plugins import ControlServer, PublishConfig, PublishError, Subscriber
 from mx_plugins.layout.state_dict import bind_plain
 from mx_plugins.protocol import runs
 from mx_plugins.publish.schedule import Schedule
@@ -60,3 +60,16 @@ def test_on_error_raise_stops_the_job_even_for_its_final_weights(url, start, sta
         schedule.finish(1)
     with control(url) as client:
         assert runs.newest_run(client).closed
+
+
+def test_a_checkpoint_that_an_outage_cost_is_not_replaced_by_later_weights(state):
+    with ControlServer(port=0) as server:
+        schedule = Schedule(
+            PublishConfig(model_name="m", server_url=server.address, every_n_steps=0, on_checkpoint=True)
+        )
+        schedule.start(lambda: bind_plain(state, schedule.config, (), ()), 0)
+    schedule.after_checkpoint(10)
+    with ControlServer(port=int(server.address.rpartition(":")[2])):
+        schedule.after_step(11)
+        assert schedule.metrics()["mx/version"] == 1 and schedule.metrics()["mx/failures"] >= 1
+        schedule.abort()

@@ -18,8 +18,8 @@ MAX_CORNERS = 1 << 25
 @contextmanager
 def paused_gc() -> Iterator[None]:
     """A large job's boxes start many full collections, which take most of the time and free nothing."""
-    enabled = gc.isenabled()
-    gc.disable()
+    if enabled := gc.isenabled():  # Only a thread that will turn it on again turns it off.
+        gc.disable()
     try:
         yield
     finally:

@@ -39,8 +39,10 @@ class Token:
                 token = file.read(2 * MAX_LENGTH).strip()
         except FileNotFoundError:
             return None
-        except OSError as error:
-            raise ConfigError(f"cannot read the token: {error}") from None
+        except OSError as error:  # Its text has the path, which may be the token itself by mistake.
+            raise ConfigError(
+                f"cannot read the token file that {VARIABLE} or --token-file names: {error.strerror}"
+            ) from None
         if len(token) > MAX_LENGTH or not re.fullmatch("[ -~]*", token):
             raise ConfigError(f"{self.path} must hold just the token: one line of up to {MAX_LENGTH} ASCII characters")
         return f"Bearer {token}" if token else None

@@ -2,6 +2,7 @@
 
 import hmac
 import socket
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
@@ -150,7 +151,8 @@ class Server:
         self._server.start()
 
     def close(self) -> None:
-        self._server.stop(grace=1).wait()
+        # A grace period takes a thread, and none can start once the interpreter is exiting.
+        self._server.stop(grace=1 if threading.main_thread().is_alive() else None).wait()
         self._pool.shutdown()
 
 

@@ -15,6 +15,8 @@ from mx_plugins.protocol.control import CALL_TIMEOUT, Control
 from mx_plugins.protocol.rpc import RUN, Client, Code, RpcError
 
 RECORD_PREFIX = "mx-plugins-run/"
+LONGEST_SILENCE = 15.0
+"""A rank 0 that neither answers nor refuses the connection for this long loses its model name to a new job."""
 
 
 class Run(NamedTuple):
@@ -73,14 +75,14 @@ def newest_run(control: Control, timeout: float = CALL_TIMEOUT) -> Run | None:
     return Run(number, run_id, endpoint, int(before) if before.isdecimal() else 0, record.state == pb.RELEASING)
 
 
-def announce(control: Control, run_id: str, endpoint: str, versions_before: int) -> Run:
+def announce(control: Control, run_id: str, endpoint: str, versions_before: int, timeout: float) -> Run:
     """Make this run the model's newest, unless a live job has the name. A dead one's versions are retired."""
     while True:
         last = newest_run(control)
         if last and not last.closed:
             if last.run_id == run_id:
                 return last
-            if _is_alive(last):
+            if _is_alive(last, min(timeout, LONGEST_SILENCE)):
                 raise ConfigError(
                     f"the model name {control.model_name!r} is in use by a live job, whose rank 0 is at "
                     f"{last.endpoint}; stop that job or choose another model_name"
@@ -109,9 +111,9 @@ def retire(control: Control, run: Run) -> None:
     control.retire(record_id(control.model_name, run.number))
 
 
-def _is_alive(run: Run) -> bool:
+def _is_alive(run: Run, timeout: float) -> bool:
     with closing(Client(RUN, run.endpoint)) as client:
         try:
-            return client.call("Report", 2.0, run_id=run.run_id) is not None
+            return client.call("Report", timeout, run_id=run.run_id) is not None
         except RpcError:
             return False

@@ -56,6 +56,11 @@ class _Reader:
     held_until: float = 0.0
     knows_end: bool = False
 
+    @property
+    def reading(self) -> Version | None:
+        """What it was last given, unless it has reported back or seems to have died."""
+        return self.held if time.monotonic() < max(self.held_until, self.seen + READER_TTL) else None
+
 
 def _has(reader: _Reader, version: Version) -> bool:
     return reader.installed is not None and reader.installed.number >= version.number
@@ -141,7 +146,7 @@ class Board:
         if version.given and not version.retired:
             return ["the orchestrator's missing release"]
         with self._changed:
-            names = [name for name, reader in self._readers.items() if reader.held is version]
+            names = [name for name, reader in self._readers.items() if reader.reading is version]
         return names or ["a reader's lease"] * version.leased
 
     def wait(self, condition: Callable[[], object], deadline: Deadline) -> bool:
@@ -170,7 +175,7 @@ class Board:
             return list(self._readers) or ["a first reader"]
 
         def hopeless() -> bool:
-            installing = any(recent(reader.held) for reader in self._readers.values())
+            installing = any(recent(reader.reading) for reader in self._readers.values())
             return not installing and all(each.error or each.freed for each in self._versions.values() if recent(each))
 
         with self._changed:

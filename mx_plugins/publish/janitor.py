@@ -8,7 +8,7 @@ import atexit
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol import runs
 from mx_plugins.protocol.control import Control
 
-_WAITER = 'trap "" HUP INT TERM; read -r word || exec "$@"'
+_WAITER = (
+    'trap "" HUP INT TERM; ids=; while read -r line; do [ "$line" = done ] && exit; ids=$line; done; exec "$@" "$ids"'
+)
 
 
 class Janitor:
@@ -28,6 +30,7 @@ class Janitor:
         path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
         self._waiter = subprocess.Popen(
             ["/bin/sh", "-c", _WAITER, "mx-janitor", sys.executable, "-m", __name__, address, model_name, run_id],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -42,13 +45,25 @@ class Janitor:
                 self._retire()
             self.dismiss()
 
+    def watch(self, version_ids: Sequence[str]) -> None:
+        """An orchestrator's ids follow no pattern, so they cannot be searched for."""
+        self._tell(" ".join(uid.encode().hex() for uid in version_ids))
+
+    def _tell(self, line: str) -> None:
+        assert self._waiter.stdin
+        with suppress(BrokenPipeError, ValueError):  # It was killed, or has been dismissed.
+            self._waiter.stdin.write(f"{line}\n".encode())
+
     def dismiss(self) -> None:
         atexit.unregister(self._at_exit)
-        self._waiter.communicate(b"done\n")
+        with self._waiter:
+            self._tell("done")
 
 
-def main(address: str, model_name: str, run_id: str) -> None:
+def main(address: str, model_name: str, run_id: str, watched: str) -> None:
     with closing(Control(address, model_name, pb.TRAINER, "janitor")) as control:
+        for uid in watched.split():
+            control.retire(bytes.fromhex(uid).decode())
         if (run := runs.newest_run(control)) and run.run_id == run_id:
             runs.retire(control, run)
 

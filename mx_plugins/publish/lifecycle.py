@@ -1,5 +1,6 @@
 """Rank 0's part: creating versions, and proving a buffer free of readers before it is used again."""
 
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +16,7 @@ from mx_plugins.publish.board import Board, Version
 STEP_BUDGET = 0.25
 """The seconds that a step gives each control call. After a miss, steps make none until a heartbeat gets through."""
 BRIEF_BUDGET = 2.0
-"""The same for a publish that waits for readers, but not for the control plane to come back."""
+"""How long a publish that waits for readers, but is not patient, waits for the control plane."""
 
 
 class Busy(PublishError):
@@ -26,7 +27,13 @@ class Lifecycle:
     """`workers` maps each slot to the rank and worker id of one rank that serves it."""
 
     def __init__(
-        self, control: Control, board: Board, endpoint: str, workers: Mapping[str, tuple[int, str]], buffers: int
+        self,
+        control: Control,
+        board: Board,
+        endpoint: str,
+        workers: Mapping[str, tuple[int, str]],
+        buffers: int,
+        timeout: float,
     ) -> None:
         self._control, self._board, self._endpoint, self._workers = control, board, endpoint, workers
         self._slots = sorted(workers)
@@ -34,12 +41,15 @@ class Lifecycle:
         self._buffers: list[Version | None] = [None] * buffers
         self._created = 0
         self._outage: MxError | None = None
-        self._closed = False
-        self._run = runs.announce(control, board.run_id, endpoint, 0)
+        self._closed, self._timeout = False, timeout
+        self._run = runs.announce(control, board.run_id, endpoint, 0, timeout)
         self.last: Version | None = None
 
     def _in_use(self) -> list[Version]:
         return [version for version in self._buffers if version and not version.freed]
+
+    def unretired(self) -> list[Version]:
+        return [version for version in self._in_use() if not version.retired]
 
     def start_now(self, step: int, given: str | None = None) -> tuple[Version, int]:
         """Create a version, or adopt the one that an orchestrator has `given`, in the first free buffer."""
@@ -57,6 +67,7 @@ class Lifecycle:
         """
         self.wait_until_settled(deadline)
         obstacle: MxError
+        grace = Deadline(math.inf if patient else BRIEF_BUDGET)
         for _ in deadline.attempts():
             try:
                 return self._start(
@@ -65,8 +76,8 @@ class Lifecycle:
             except Busy as error:
                 obstacle = error
             except RpcError as error:
-                if not patient:
-                    raise Busy(str(error)) from None
+                if not grace.left():
+                    raise PublishError(f"step {step} was not published: {error}") from None
                 obstacle = error
         raise WaitTimeout(f"waited {deadline.seconds:g} s to publish step {step}: {obstacle}")
 
@@ -104,8 +115,7 @@ class Lifecycle:
 
     def _create(self, step: int, timeout: float) -> str:
         """The numbers in ids have no gaps, so that a later run can find this one's last version."""
-        live = [each.version_id for each in self._in_use() if not (each.retired or each.given)]
-        beside = [int(uid.rpartition("/")[2]) for uid in live]
+        beside = [int(each.version_id.rpartition("/")[2]) for each in self.unretired() if not each.given]
         while True:
             key = runs.Key(self._board.run_id, self._created + 1, step, beside)
             uid = runs.version_id(self._control.model_name, key.run_id, key.number)
@@ -132,11 +142,11 @@ class Lifecycle:
                 f"{uid} must expect exactly the slots that bind returned, but differs in {listing(differing, 3)}"
             )
 
-    def _try_retire(self, version: Version, timeout: float) -> bool:
+    def _try_retire(self, version: Version, timeout: float, *, anyway: bool = False) -> bool:
         """An orchestrator's good version is its own to release."""
         if version.retired:
             return True
-        if version.given and not version.error:
+        if version.given and not (version.error or anyway):
             record = self._control.version(version.version_id, timeout)
             if record is None or record.state == pb.RELEASING:
                 version.retired = version.withdrawn = True
@@ -145,9 +155,9 @@ class Lifecycle:
             version.retired = True
         return version.retired
 
-    def _try_free(self, version: Version, timeout: float) -> bool:
+    def _try_free(self, version: Version, timeout: float, *, anyway: bool = False) -> bool:
         """The control plane's only sign that a retired version has no lease is that it lets a shard be deleted."""
-        if not version.freed and self._try_retire(version, timeout):
+        if not version.freed and self._try_retire(version, timeout, anyway=anyway):
             uid, slot = version.version_id, self._slots[0]
             deleted = self._control.delete_shard(uid, slot, self._workers[slot][1], timeout)
             if deleted is None:  # That rank never recorded its shard. With no shard at all, nobody can be reading.
@@ -161,11 +171,9 @@ class Lifecycle:
     def free(self, number: int | None, deadline: Deadline) -> None:
         """Retire a version and wait for its readers, through outages. With None: all, and not through outages."""
         wanted = [version for version in self._in_use() if number in (None, version.number)]
-        for version in wanted:
-            version.given = False
         for _ in deadline.attempts():
             try:
-                if not (busy := [version for version in wanted if not self._try_free(version, BRIEF_BUDGET)]):
+                if not (busy := [each for each in wanted if not self._try_free(each, BRIEF_BUDGET, anyway=True)]):
                     return
                 obstacle = listing(map(self._board.holder, busy))
             except RpcError as error:
@@ -174,7 +182,7 @@ class Lifecycle:
                 obstacle = f"the control plane: {error}"
         raise WaitTimeout(f"waited {deadline.seconds:g} s for {obstacle}")
 
-    def maintain(self, timeout: float) -> None:
+    def maintain(self) -> None:
         """From the heartbeat: repair what lost calls, a restarted control plane or a rival job leave behind."""
         record = self._control.version(runs.record_id(self._control.model_name, self._run.number))
         ours = record and record.state != pb.RELEASING and record.idempotency_key.startswith(self._board.run_id)
@@ -182,26 +190,28 @@ class Lifecycle:
             for version in self._in_use():
                 self._check_kept(version, CALL_TIMEOUT)
             try:
-                self._run = runs.announce(self._control, self._board.run_id, self._endpoint, self._created)
+                self._run = runs.announce(
+                    self._control, self._board.run_id, self._endpoint, self._created, self._timeout
+                )
             except ConfigError as error:
                 self._outage = error
                 raise
         self._outage = None
         for version in self._in_use():
             if not version.settled:
-                self._look_into(version, timeout)
+                self._look_into(version)
             elif version is not self._board.newest or version.given:
                 self._try_retire(version, CALL_TIMEOUT)
 
-    def _look_into(self, version: Version, timeout: float) -> None:
+    def _look_into(self, version: Version) -> None:
         record = self._control.version(version.version_id)
         if record is None or record.state == pb.RELEASING:
             self._board.settle(version, "it was lost or retired before it was complete", lost=record is None)
         elif record.state == pb.READY:
             self._board.settle(version)
-        elif time.monotonic() - version.created > timeout:
+        elif time.monotonic() - version.created > self._timeout:
             late = self._control.missing_slots(version.version_id, self._board.slots)
-            self._board.settle(version, f"waited {timeout:g} s for ranks {listing(late.values())}")
+            self._board.settle(version, f"waited {self._timeout:g} s for ranks {listing(late.values())}")
 
     def close(self) -> None:
         """Leave nothing READY, and mark the run as over."""

@@ -56,6 +56,7 @@ class Node:
         self.slot: Slot | None = None
         self.board: Board | None = None
         self.lifecycle: Lifecycle | None = None
+        self.janitor: Janitor | None = None
         self._released, self._left = 0, False
         with ExitStack() as self._open:
             self.ranks = Ranks(group, self.host, config.timeout)
@@ -138,9 +139,12 @@ class Node:
         assert self.board
         by_slot = {each.slot_id: (rank, each.worker_id) for rank, each in enumerate(reports) if each.slot_id}
         buffers = len(self.staging.arenas)
-        self.lifecycle = Lifecycle(self._control, self.board, self._server.address, by_slot, buffers)
+        self.lifecycle = Lifecycle(
+            self._control, self.board, self._server.address, by_slot, buffers, self.config.timeout
+        )
         if self._named:  # Otherwise the control plane ends with this process.
-            self._open.callback(Janitor(self.address, self.model_name, self.board.run_id, self.lifecycle.close).dismiss)
+            self.janitor = Janitor(self.address, self.model_name, self.board.run_id, self.lifecycle.close)
+            self._open.callback(self.janitor.dismiss)
         lines = [
             f"Publishing {self.model_name!r}: {self._tensors} tensors, {decimal(self._nbytes)}, {len(by_slot)} slots",
             f"staging: {self.config.staging}, up to {buffers} x {decimal(max(each.staged for each in reports))} a rank",
@@ -155,7 +159,7 @@ class Node:
     def _beat(self) -> None:
         self._control.register()
         if lifecycle := self.lifecycle:
-            lifecycle.maintain(self.config.timeout)
+            lifecycle.maintain()
 
     def settle(self, number: int, error: Exception | None = None) -> None:
         """Tell rank 0 that a version is READY, or why it never will be. Its heartbeat makes up for a lost call."""

@@ -160,8 +160,8 @@ class Publisher:
     ) -> Publication | None:
         """`publish` without the wait for readers. Returns None if it was skipped; `last_decision` says why.
 
-        Without `wait` it is skipped when no buffer is free; unless `patient` too, when the control plane is down; and
-        with `once`, when this step is already published.
+        Without `wait` it is skipped when no buffer is free; with `once`, when this step is already published.
+        Unless `patient`, it soon fails if the control plane is down.
         The audit and `verify` wait for the first weights that are `trained`; before that the audit only warns.
         """
         if not self.config.enabled:
@@ -202,8 +202,8 @@ class Publisher:
         self.stats.version = decision.number
         if given not in (None, decision.version_id):
             failure = ConfigError(f"rank {node.ranks.rank} was given {given!r:.200}, but rank 0 {decision.version_id}")
-        if node.slot:
-            node.background.submit(node.slot.vacate, decision.buffer)
+        if given and node.janitor and node.lifecycle:
+            node.background.submit(node.janitor.watch, [each.version_id for each in node.lifecycle.unretired()])
         try:
             finish = node.staging.snapshot(decision.buffer, live)
         except CollectiveError:
@@ -333,3 +333,5 @@ def _complete(node: Node, decision: Decision, finish: Callable[[], None]) -> Non
                 node.settle(decision.number)
     except Exception as error:
         node.settle(decision.number, error)
+    if node.slot:
+        node.slot.tidy()

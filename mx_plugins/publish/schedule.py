@@ -39,7 +39,8 @@ class Schedule:
         self._advance(step, due=due, wait=self.config.max_lag_steps is not None)
 
     def after_checkpoint(self, step: int) -> None:
-        if self.config.on_checkpoint:
+        # Under in_place, every step's weights have been published, installed and released.
+        if self.config.on_checkpoint and self.config.staging != "in_place":
             self._publish(step, wait=True, once=True, patient=False)
 
     def finish(self, step: int) -> None:

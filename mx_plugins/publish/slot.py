@@ -42,6 +42,7 @@ class Slot:
         self._manifests: dict[int, pb.ManifestReply] = {}
         self._versions: dict[int, str] = {}
         """The version whose shard record points at each buffer."""
+        self._replaced: str | None = None
 
     def open(self, endpoint: str) -> None:
         """Write the manifests, which will be served at `endpoint`."""
@@ -94,12 +95,12 @@ class Slot:
             raise RpcError(Code.NOT_FOUND, f"this rank does not serve {request.version_id!r}")
         return run_pb2.Empty()
 
-    def vacate(self, buffer: int) -> None:
-        """Delete the shard record of the version that rank 0 has freed this buffer from."""
-        with self._lock:
-            version_id = self._versions.pop(buffer, None)
+    def tidy(self) -> None:
+        """Delete the shard record that the last offer replaced. Nobody waits for this, so it comes last."""
+        version_id, self._replaced = self._replaced, None
         if version_id:
-            self._control.delete_shard(version_id, self.slot_id, self._control.worker_id)
+            with suppress(RpcError):
+                self._control.delete_shard(version_id, self.slot_id, self._control.worker_id)
 
     def offer(self, version_id: str, buffer: int) -> bool:
         """Record that the buffer holds this slot of a version. Returns whether that made the version READY."""
@@ -108,7 +109,7 @@ class Slot:
         with self._lock:
             if self._withdrawn:
                 raise PublishError("this rank has stopped publishing")
-            self._versions[buffer] = version_id
+            self._replaced, self._versions[buffer] = self._versions.get(buffer), version_id
         shard = pb.Shard(
             version_id=version_id,
             source_slot_id=self.slot_id,

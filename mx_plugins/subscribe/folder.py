@@ -117,20 +117,25 @@ class Folder:
         with self._writing():
             (self._partial / INDEX).write_text(json.dumps(index, indent=2))
             if replaced := self._own_files():
-                replaced |= {file.name for file in self._partial.iterdir()}
-                shutil.copytree(
-                    self.path,
-                    self._partial,
-                    symlinks=True,
-                    ignore=lambda folder, _: replaced if Path(folder) == self.path else (),
-                    dirs_exist_ok=True,
-                )
+                # Files are linked, so that no loader finds them missing. The rest is moved just after the swap.
+                for file in self.path.iterdir():
+                    if file.name not in replaced:
+                        with suppress(OSError):
+                            os.link(file, self._partial / file.name, follow_symlinks=False)
                 _exchange(self._partial, self.path)
                 self._discard()
             else:
                 self._partial.rename(self.path)
 
     def _discard(self) -> None:
+        """After a swap, even one that a crash cut short, the old folder may still have entries that are not ours."""
+        if (self._partial / INDEX).exists() and self.path.exists():
+            for entry in self._partial.iterdir():
+                home = self.path / entry.name
+                if entry.is_dir() and not entry.is_symlink() and home.is_dir():
+                    shutil.copytree(entry, home, symlinks=True, dirs_exist_ok=True)
+                elif not (os.path.lexists(home) or entry.suffix == ".safetensors" or entry.name == INDEX):
+                    entry.rename(home)
         shutil.rmtree(self._partial, ignore_errors=True)
 
     def __enter__(self) -> Self:

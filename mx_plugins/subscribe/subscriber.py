@@ -1,9 +1,10 @@
 """The subscriber: any process's way to get a trainer's weights."""
 
+import atexit
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Self
@@ -40,31 +41,45 @@ class Prefetch:
     """A version that is being read in the background. The target is not touched until `install`."""
 
     def __init__(
-        self, receiver: Receiver, job: Future[Received[_Fetched]], deadline: Deadline, targets: Targets | None
-    ):
+        self, receiver: Receiver, fetch: Callable[[], Received[_Fetched]], deadline: Deadline, targets: Targets | None
+    ) -> None:
         self._receiver, self._deadline, self._targets = receiver, deadline, targets
-        self._job: Future[Received[_Fetched]] | None = job
+        self._outcome: list[Received[_Fetched] | Exception] = []
+        # Python waits for other threads before it runs exit handlers, and this one may be waiting for a trainer.
+        self._thread = threading.Thread(target=self._run, args=[fetch], name="mx-prefetch", daemon=True)
+        self._thread.start()
+        atexit.register(self.cancel)
+
+    def _run(self, fetch: Callable[[], Received[_Fetched]]) -> None:
+        try:
+            self._outcome.append(fetch())
+        except Exception as error:
+            self._outcome.append(error)
+
+    def _finish(self) -> Received[_Fetched] | Exception | None:
+        self._thread.join()
+        atexit.unregister(self.cancel)
+        return self._outcome.pop() if self._outcome else None
 
     def done(self) -> bool:
         """Whether `install` would return, or raise, without waiting for the trainer."""
-        return self._job is None or self._job.done()
+        return not self._thread.is_alive()
 
     def install(self) -> Weights:
         """Wait for the read, and swap the version in with one local copy. Raises what `pull` would."""
-        if self._job is None:
+        outcome = self._finish()
+        if outcome is None:
             raise MxError("this prefetch was already installed, or was dropped by a later call on its subscriber")
-        wait([self._job])
-        job, self._job = self._job, None
-        if job.exception() is None and self._targets and self._targets.moved():
+        if isinstance(outcome, Exception):
+            raise outcome
+        if self._targets and self._targets.moved():
             raise LayoutError("the target's tensors were replaced or moved after prefetch; pull again")
-        return _install(self._receiver, job.result())
+        return _install(self._receiver, outcome)
 
     def cancel(self) -> None:
         """Drop it, once a read that is under way has ended."""
-        if self._job is not None:
-            self._deadline.expire()
-            wait([self._job])
-            self._job = None
+        self._deadline.expire()
+        self._finish()
 
 
 class Subscriber:
@@ -78,7 +93,6 @@ class Subscriber:
     ) -> None:
         self._receiver = Receiver(model_name, server_url, timeout, follower=follower)
         self.model_name, self.timeout = self._receiver.model_name, self._receiver.timeout
-        self._background = ThreadPoolExecutor(1, "mx-prefetch")
         self._prefetch: Prefetch | None = None
 
     @property
@@ -124,7 +138,7 @@ class Subscriber:
             receiver.watcher.report(release_hold=True)
             return received
 
-        self._prefetch = Prefetch(receiver, self._background.submit(fetch), deadline, targets)
+        self._prefetch = Prefetch(receiver, fetch, deadline, targets)
         return self._prefetch
 
     def follow(
@@ -153,7 +167,6 @@ class Subscriber:
 
     def close(self) -> None:
         self._drop_prefetch()
-        self._background.shutdown()
         self._receiver.close()
 
     def __enter__(self) -> Self:
