@@ -14,7 +14,7 @@ from mx_plugins.transport.memory import CPU, aligned, allocate
 class Fresh:
     """Host memory for some of a version's names. It is used again only once the caller has dropped every tensor."""
 
-    def __init__(self, catalog: Catalog, names: Collection[str]) -> None:
+    def __init__(self, catalog: Catalog, names: Collection[str], spare: "Fresh | None" = None) -> None:
         self._kinds = catalog.kinds
         self._starts: dict[str, int] = {}
         by_identity: dict[bytes, int] = {}
@@ -24,7 +24,10 @@ class Fresh:
             size += aligned(self._kinds[name].nbytes) if self._starts[name] == size else 0
         if size > psutil.virtual_memory().total:
             raise PullError(f"the version takes {size / 1e9:,.0f} GB, more than this host has; pull a part with into=")
-        self._arena = allocate(size, CPU)
+        if spare and not spare.in_use and len(spare._arena) >= size:
+            self._arena: torch.Tensor = spare._arena
+        else:
+            self._arena = allocate(size, CPU)  # Takes no memory until it is written.
         self._lent: Callable[[], object] = lambda: None
 
     @property

@@ -165,15 +165,18 @@ class Puller:
         route = next((old for old in self._routes if old.key == key and not (old.fresh and old.fresh.in_use)), None)
         if route is None:
             # Parts of a version are asked for in order to save memory, so they do not pile up.
+            spare = None
             while len(self._routes) >= (1 if isinstance(wanted, tuple) else _KEPT):
+                spare = self._routes[0].fresh
                 self._routes.pop(0).close()
             kind = find_transport(transport)
             with paused_gc():
                 if isinstance(wanted, Targets):
                     fresh, plan = None, Plan(self._catalog, wanted.named_as_in(self._catalog), direct)
                 else:
-                    fresh = Fresh(self._catalog, wanted or self._catalog.kinds)
+                    fresh = Fresh(self._catalog, wanted or self._catalog.kinds, spare)
                     plan = Plan(self._catalog, fresh.targets(), direct=True)
+            del spare
             self.plans_made += 1
             self.transport = self.transport or kind(self._host)
             route = _Route(key, plan, fresh, self.transport)
