@@ -10,7 +10,8 @@ from mx_plugins.transport.registry import register_transport
 if TYPE_CHECKING:
     from mx_plugins.protocol.server import ControlServer
     from mx_plugins.publish.orchestrator import Orchestrator
-    from mx_plugins.publish.publisher import Publication, Publisher
+    from mx_plugins.publish.publication import Publication
+    from mx_plugins.publish.publisher import Publisher
     from mx_plugins.subscribe.subscriber import Prefetch, Subscriber, Weights
     from mx_plugins.subscribe.sync import VllmSync
     from mx_plugins.transport.base import Batch, ReadError, Transport
@@ -42,7 +43,8 @@ __all__ = [
 _HOMES = {
     "protocol.server": ["ControlServer"],
     "publish.orchestrator": ["Orchestrator"],
-    "publish.publisher": ["Publication", "Publisher"],
+    "publish.publication": ["Publication"],
+    "publish.publisher": ["Publisher"],
     "subscribe.subscriber": ["Prefetch", "Subscriber", "Weights"],
     "subscribe.sync": ["VllmSync"],
     "transport.base": ["Batch", "ReadError", "Transport"],

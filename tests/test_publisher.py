@@ -129,6 +129,23 @@ def test_each_staging_mode_serves_each_step(url, device, staging, dtype):
             torch._foreach_mul_(list(state.values()), 2)
 
 
+@pytest.mark.gpu
+def test_background_work_does_not_break_a_graph_capture(url):
+    weight, graph, target = torch.ones(1 << 20, device="cuda"), torch.cuda.CUDAGraph(), torch.zeros(1 << 20).cuda()
+    with publisher(url) as trainer, Subscriber("m", url) as reader:
+        trainer.bind({"w": weight})
+        torch.cuda._sleep(1 << 30)  # So that the background thread is still waiting for the copy.
+        publication = trainer.publish(1)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            weight += 1
+            publication.wait()
+            graph.capture_end()
+        graph.replay()
+        reader.prefetch(into={"w": target}).install()
+    assert target.unique().tolist() == [1] and weight.unique().tolist() == [2]
+
+
 def test_in_place_serves_live_storage_but_stages_what_is_not_contiguous(url):
     state = {"plain": torch.randn(4, 6), "turned": torch.randn(4, 6).t()}
     with publisher(url, staging="in_place") as trainer:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import control, leased, published_steps
+from support import control, leased, published_steps, publisher
 
 from mx_plugins import ControlServer, PublishConfig, PublishError, Subscriber
 from mx_plugins.layout.state_dict import bind_plain
@@ -73,3 +73,13 @@ def test_a_checkpoint_that_an_outage_cost_is_not_replaced_by_later_weights(state
         schedule.after_step(11)
         assert schedule.metrics()["mx/version"] == 1 and schedule.metrics()["mx/failures"] >= 1
         schedule.abort()
+
+
+def test_a_loop_of_ones_own_can_skip_as_the_hooks_do(url, state, caplog):
+    with publisher(url, buffers=1) as trainer:
+        trainer.bind(state)
+        (first := trainer.publish(0)).wait()
+        with leased(url, first.version_id):
+            assert [trainer.publish(step, wait=False).version_id for step in (1, 2)] == [None, None]
+        assert trainer.publish(3, wait=False).version_id
+    assert len(caplog.messages) == 1 and trainer.stats.skips == 2

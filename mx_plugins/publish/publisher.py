@@ -5,17 +5,15 @@ import math
 import operator
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 import torch.distributed as dist
 
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, MxError, PublishError, WaitTimeout, listing
+from mx_plugins.errors import ConfigError, MxError, WaitTimeout, listing
 from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.state_dict import bind_plain
 from mx_plugins.protocol.rpc import RpcError
@@ -24,6 +22,7 @@ from mx_plugins.publish import checks
 from mx_plugins.publish.board import Version
 from mx_plugins.publish.lifecycle import Busy
 from mx_plugins.publish.node import Node
+from mx_plugins.publish.publication import Decision, Publication, complete
 from mx_plugins.publish.ranks import CollectiveError
 
 logger = logging.getLogger(__name__)
@@ -45,50 +44,6 @@ class Stats:
     """What this rank serves of each version."""
     blocked_seconds: float = 0.0
     """How long the last publish kept the calling thread, not counting waits for `max_lag_steps`."""
-
-
-class Decision(NamedTuple):
-    """What rank 0 tells the others at each publish."""
-
-    number: int = 0
-    """Of the version to stage; 0 for none."""
-    version_id: str = ""
-    buffer: int = 0
-    skipped: str = ""
-    failures: int = 0
-    """Of earlier versions, since the last decision."""
-    last_failure: str = ""
-
-
-class Publication:
-    """One version, on its way to READY. `version_id` is None if it was skipped, or publishing is disabled."""
-
-    def __init__(
-        self, step: int, node: Node | None = None, decision: Decision | None = None, staged: Future[None] | None = None
-    ) -> None:
-        self.step, self._node, self._staged = step, node, staged
-        self._number = decision.number if decision else 0
-        self.version_id = decision.version_id if decision else None
-        self._ready = False
-
-    def wait(self, timeout: float | None = None) -> None:
-        """Wait until the version has turned READY. Raises `PublishError` if it never will."""
-        if self._node is None or self._staged is None or self._ready:
-            return
-        deadline = Deadline(self._node.config.timeout if timeout is None else timeout)
-        with suppress(TimeoutError, CancelledError):
-            self._staged.result(deadline.left())
-        if error := self._node.outcome(self._number, str(self.version_id), deadline, freed=False):
-            raise PublishError(f"{self.version_id} was abandoned: {error}")
-        self._ready = True
-
-    def release(self) -> None:
-        """Retire the version and wait for its readers to finish. Call it on every rank.
-
-        Under `staging="in_place"` the weights may change once this returns. Otherwise it is optional.
-        """
-        if self._node is not None:
-            self._node.release(self._number, str(self.version_id))
 
 
 class Publisher:
@@ -221,7 +176,7 @@ class Publisher:
         if node.lifecycle and node.lifecycle.last:
             node.lifecycle.last.trainer_seconds = self.stats.blocked_seconds
         self._unreleased = decision.number if self.config.staging == "in_place" else 0
-        return Publication(step, node, decision, node.background.submit(_complete, node, decision, finish))
+        return Publication(step, node, decision, node.background.submit(complete, node, decision, finish))
 
     def _check(self, node: Node, buffer: int, trained: bool, failure: Exception | None) -> None:
         if self._checked or not (self.config.audit or self.config.verify):
@@ -322,16 +277,3 @@ class Publisher:
             self.close()
         else:
             self.abort()
-
-
-def _complete(node: Node, decision: Decision, finish: Callable[[], None]) -> None:
-    """The background half of a publish."""
-    try:
-        with node.staging.side_stream():
-            finish()
-            if node.slot and node.slot.offer(decision.version_id, decision.buffer):
-                node.settle(decision.number)
-    except Exception as error:
-        node.settle(decision.number, error)
-    if node.slot:
-        node.slot.tidy()

@@ -14,7 +14,7 @@ from mx_plugins.layout.piece import ZERO
 from mx_plugins.layout.shards import fingerprint, is_plain, local_tensor
 from mx_plugins.layout.source import Copy, Source
 from mx_plugins.publish.ranks import CollectiveError
-from mx_plugins.transport.memory import CPU, Copies, aligned, allocate, borrowed, typed
+from mx_plugins.transport.memory import CPU, Copies, aligned, allocate, borrowed, typed, work_beside
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -196,7 +196,7 @@ class Staging:
         """For background work on the arenas, which must not queue behind training."""
         if self._gpu is None:
             return nullcontext()
-        torch.cuda.set_device(self._gpu)  # A new thread starts on GPU 0, and would open a context there.
+        work_beside(self._gpu)
         return torch.cuda.stream(self._side_stream)
 
     def synchronize(self) -> None:

@@ -17,6 +17,7 @@ from mx_plugins.subscribe.plan import Plan
 from mx_plugins.subscribe.receiver import Received, Receiver
 from mx_plugins.subscribe.sources import Sources
 from mx_plugins.subscribe.targets import Target, Targets
+from mx_plugins.transport.memory import work_beside
 
 _Fetched = tuple[Plan, Mapping[str, torch.Tensor]]
 
@@ -133,7 +134,11 @@ class Subscriber:
         receiver.check_open()
         deadline = Deadline(self.timeout if timeout is None else timeout)
 
+        gpu = next((tensor.device for tensor in targets.tensors.values() if tensor.is_cuda), None) if targets else None
+
         def fetch() -> Received[_Fetched]:
+            if gpu:
+                work_beside(gpu)
             received = receiver.one(lambda each: receiver.puller.fetch(each, targets), deadline, min_step, version_id)
             receiver.watcher.report(release_hold=True)
             return received

@@ -60,6 +60,14 @@ class _DeviceMemory:
         weakref.finalize(self, _cuda, "cudaFree", address).atexit = False
 
 
+def work_beside(gpu: torch.device) -> None:
+    """For a thread of ours. It would start on GPU 0, and its waits would break a CUDA graph that is being captured."""
+    from cuda.bindings import runtime
+
+    torch.cuda.set_device(gpu)
+    _cuda("cudaThreadExchangeStreamCaptureMode", runtime.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed)
+
+
 def _cuda(function: str, *args: object) -> list[Any]:
     from cuda.bindings import runtime  # Comes with torch's CUDA builds.
 
