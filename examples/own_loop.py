@@ -1,5 +1,7 @@
 """Fine-tune a Hugging Face model under FSDP2 in a plain loop, and publish every step.
 
+It is on-policy, so it waits for a reader: start examples/rollout_worker.py beside it.
+
 torchrun --nproc_per_node=2 examples/own_loop.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 """
 

@@ -7,6 +7,7 @@ if ! command -v uv >/dev/null; then
   (cd / && python3 -m pip install --quiet --target "$root/.tools" uv)
 fi
 cd "$root"
+[ -d .venv ] || echo "Building .venv (8 GB). This takes a few minutes, once." >&2
 uv sync --quiet --all-extras
 source .venv/bin/activate
 # Importing the engines takes twice as long without cached bytecode.

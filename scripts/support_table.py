@@ -6,9 +6,9 @@ is built at full size on meta tensors, and only traced.
 
 import os
 import pkgutil
-import re
 import resource
 import sys
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
@@ -46,7 +46,7 @@ class Unbuilt(Exception):
 
 
 def first_line(error):
-    return re.sub(r"\s+", " ", f"{type(error).__name__}: {error}").replace("|", "/")[:110]
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 110, placeholder=" ...").replace("|", "/")
 
 
 def judge(url, bind, export):

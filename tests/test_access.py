@@ -48,7 +48,7 @@ def test_a_token_lets_trainers_and_readers_in(guarded, token, monkeypatch, caplo
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (None, f"No token was sent: set {auth.VARIABLE}"),
+        (None, f"No token was sent: {auth.VARIABLE} is set, but is not the path"),
         ("", "File name too long"),
         ("wrong-one", "does not accept the token in"),
         ("wrong-one\nsecond line", "must hold just the token"),

@@ -80,7 +80,7 @@ def test_status_watches_a_job_come(url):
     command = [COMMAND, "status", "m", "--watch", "--json", "--server-url", url]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watch, publisher(url) as trainer:
         try:
-            assert "no trainer publishes 'm'" in json.loads(watch.stdout.readline())["error"]
+            assert "no running trainer publishes 'm'" in json.loads(watch.stdout.readline())["error"]
             trainer.bind({"w": torch.ones(2)})
             trainer.publish(4)
             assert until(lambda: json.loads(watch.stdout.readline()).get("newest"))["step"] == 4
@@ -99,4 +99,4 @@ def test_doctor_makes_a_real_transfer_and_gives_each_failure_its_fix():
 def test_doctor_shows_a_running_jobs_fall_back_to_tcp(url, spawn):
     Job(spawn, url, env={"UCX_TLS": "tcp"}).stats()
     assert re.search(r"warn read 1.6 MB at [\d.]+ GB/s over TCP.*\n +fix: unset UCX_TLS", cli("doctor", "m", url=url))
-    assert "fix: see `mx-plugins status`" in cli("doctor", "absent", "--timeout", "1", url=url, code=1)
+    assert "fix: check MODEL" in cli("doctor", "absent", "--timeout", "1", url=url, code=1)

@@ -114,6 +114,7 @@ def test_a_folder_with_someone_elses_files_is_left_alone(url, trainer, out, name
 def test_what_cannot_work_is_named(url, trainer, tmp_path, out, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
+    TinyJob().write(tmp_path / "job")
     with Folder(out, None, 1):
         refusals = {
             "another pull is writing": [out],
@@ -121,6 +122,7 @@ def test_what_cannot_work_is_named(url, trainer, tmp_path, out, monkeypatch):
             "Not a directory": ["file"],
             "cannot read the config.json": ["new", "--assets", tmp_path],
             "is not a folder": ["new", "--assets", "./no/such/assets"],
+            "another model's: their hidden_size is 128": ["new", "--assets", "job/assets"],
             "cannot go with": ["new", "--follow", "--min-step", "1"],
         }
         for message, arguments in refusals.items():

@@ -2,11 +2,12 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_same, on_policy, publisher, train_megatron, train_titan, until
+from support import assert_same, cli, on_policy, publisher, train_megatron, train_titan, until
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mx_plugins import LayoutError, MxError, Subscriber, WaitTimeout
@@ -137,3 +138,27 @@ def test_the_engine_hooks_run_ahead_by_max_lag_steps_and_no_further(
             assert computed() == furthest
     job.result()
     assert weights.step == 6
+
+
+def test_a_compiled_model_is_filled_like_its_original(url):
+    source, target = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    with publisher(url) as trainer, Subscriber("m", url) as reader:
+        trainer.bind(source)
+        trainer.publish(1)
+        reader.pull(into=torch.compile(target, backend="eager"))
+    assert_same(target.state_dict(), source.state_dict())
+
+
+def test_waits_that_may_be_mistakes_are_logged_once(url, monkeypatch, caplog):
+    for module in ("publish.board", "subscribe.watcher"):
+        monkeypatch.setattr(f"mx_plugins.{module}.PATIENCE", 0.1)
+    with publisher(url, max_lag_steps=0) as trainer, ThreadPoolExecutor() as pool, Subscriber("m", url) as reader:
+        with pytest.raises(WaitTimeout):
+            reader.pull(timeout=1)
+        trainer.bind({"w": torch.ones(2)})
+        publishing = pool.submit(trainer.publish, 1)
+        until(lambda: len(caplog.messages) > 1)
+        assert "The trainer waits for a first reader" in cli("status", "m", url=url)
+        reader.pull()
+        publishing.result()
+    assert [message[:22] for message in caplog.messages] == ["Still waiting for 'm':", "max_lag_steps is set, "]

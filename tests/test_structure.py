@@ -1,6 +1,7 @@
 """Which way imports run, and what users are told of missing and untested engines."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -82,3 +83,12 @@ def test_an_untested_engine_version_is_named(tmp_path, monkeypatch, caplog):
     assert caplog.messages[0].startswith(message)
     with pytest.raises(ImportError, match=f"cannot import name 'Optim'. {message}"), engines.importing("torchtitan"):
         raise ImportError("cannot import name 'Optim'")
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in [PACKAGE.parent / "README.md", *PACKAGE.parent.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), f"{page.name} links to {file}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page.name

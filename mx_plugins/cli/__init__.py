@@ -1,6 +1,8 @@
 """The `mx-plugins` command."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -20,6 +22,13 @@ app = typer.Typer(
 )
 for command in (demo, serve, status, pull, sync, doctor):
     app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _options(show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if show_version:
+        print(version("mx-plugins"))
+        raise typer.Exit
 
 
 def main() -> None:

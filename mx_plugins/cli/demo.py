@@ -53,6 +53,8 @@ def demo(
     from mx_plugins.testing import tiny
 
     console = Console(highlight=False)
+    if console.is_terminal:
+        console.print(f"Starting {engine} on {ranks} ranks, which takes about 20 s.")
     headings = ("step", "bytes", "pull (ms)", "trainer blocked (ms)", "reader's loss")
     table = Table(*(Column(heading, justify="right") for heading in headings), box=box.SIMPLE_HEAD)
     with tempfile.TemporaryDirectory() as scratch, ControlServer(port=0) as server:

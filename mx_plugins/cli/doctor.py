@@ -41,7 +41,7 @@ class Finding(NamedTuple):
 
 def doctor(
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="Read from this running job, in place of a loopback test.")
+        str | None, typer.Argument(help="Read from this running job, in place of a loopback test.")
     ] = None,
     server_url: ServerUrl = None,
     transport: Annotated[str, typer.Option(help="For the loopback test.")] = DEFAULT,
@@ -57,13 +57,15 @@ def doctor(
         ),
         (
             lambda: _judge(_from_job(model, server_url, timeout) if model else _on_loopback(transport, timeout)),
-            "see `mx-plugins status`, and let this host reach every TCP port of the trainer's hosts"
+            "check MODEL against the trainer's model_name; if it is right, open every TCP port of its hosts to this one"
             if model
             else "unset UCX_TLS and UCX_NET_DEVICES, or run again with UCX_LOG_LEVEL=info to see what UCX lacks",
         ),
     ]
     console, failed = Console(highlight=False, soft_wrap=True), False
     for check, fix in checks:
+        if failed and model and check is checks[-1][0]:
+            break  # The read would only fail for the same reason.
         for finding in _guarded(check, fix):
             console.print(Text.assemble((f"{finding.verdict:5}", _COLOURS[finding.verdict]), finding.text))
             if finding.fix:

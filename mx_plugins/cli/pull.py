@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+from rich.progress import BarColumn, DownloadColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 from mx_plugins.cli.options import Model, ServerUrl
 from mx_plugins.errors import ConfigError
@@ -43,9 +43,9 @@ def pull(
     console = Console(stderr=True)
 
     def write(sources: "Sources") -> dict[str, Any]:
-        columns = BarColumn(), DownloadColumn(), TransferSpeedColumn()
+        columns = SpinnerColumn(), "{task.description}", BarColumn(), DownloadColumn(), TimeElapsedColumn()
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-            task = bar.add_task("", total=None)
+            task = bar.add_task("Writing", total=None)
             return target.write(
                 receiver.puller, sources, lambda done, total: bar.update(task, completed=done, total=total)
             )

@@ -72,6 +72,8 @@ def _described(found: Status) -> Iterator[RenderableType]:
     yield f"{found.model_name}: run {found.run_id}, {found.slots} slots, rank 0 at {found.endpoint}"
     newest = found.newest
     yield f"Newest: step {newest.step}, {newest.age_seconds:.1f} s old, {newest.id}" if newest else "No version yet"
+    if found.waiting_for:
+        yield f"The trainer waits for {found.waiting_for}"
     if found.skips:
         yield f"Skipped {found.skips}, the last at {found.last_skip}"
     if found.failures:

@@ -51,4 +51,6 @@ class Token:
         """For a call that was refused. A variable that names no file may hold the token itself, so it is not shown."""
         if self._header:
             return f"It does not accept the token in {self.path}"
+        if os.environ.get(VARIABLE, "").strip():
+            return f"No token was sent: {VARIABLE} is set, but is not the path of a file that holds one"
         return f"No token was sent: set {VARIABLE} to the path of a file that holds it"

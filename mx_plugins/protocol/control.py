@@ -1,5 +1,6 @@
 """One worker's view of the control plane."""
 
+import os
 import socket
 import uuid
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ class Control:
 
     def __init__(self, address: str, model_name: str, role: pb.Role, label: str) -> None:
         self.address, self.model_name, self._role = address, model_name, role
-        self.worker_id = f"{label}@{socket.gethostname()}-{uuid.uuid4().hex[:12]}"
+        self.worker_id = f"{label}@{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
         self._client = Client(CONTROL, address)
 
     def close(self) -> None:

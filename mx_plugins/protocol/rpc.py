@@ -95,7 +95,9 @@ class Client:
         except ValueError as error:  # Another thread has closed the channel.
             code, details = Code.CANCELLED, error
         problem = f"{method} to {self._title} at {self.address} failed with {code.name}: {details}"
-        if self._token and code in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED):
+        if code is Code.UNAVAILABLE or (wait_for_peer and code is Code.DEADLINE_EXCEEDED):
+            problem = f"{self._title} at {self.address} does not answer; is it running? ({method}: {details})"
+        elif self._token and code in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED):
             problem += f". {self._token.advice()}"
             if not self._admitted:  # Later, it may only be that the token is being rotated.
                 raise ConfigError(problem)

@@ -120,7 +120,7 @@ class SettleRequest(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ["failures", "last_failure", "last_skip", "newest", "readers", "skips", "slots", "versions"]
+    __slots__ = ["failures", "last_failure", "last_skip", "newest", "readers", "skips", "slots", "versions", "waiting_for"]
     class SlotsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +136,7 @@ class StatusReply(_message.Message):
     SKIPS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     failures: int
     last_failure: str
     last_skip: str
@@ -144,7 +145,8 @@ class StatusReply(_message.Message):
     skips: int
     slots: _containers.ScalarMap[str, int]
     versions: _containers.RepeatedCompositeFieldContainer[VersionStatus]
-    def __init__(self, newest: _Optional[_Union[VersionStatus, _Mapping]] = ..., versions: _Optional[_Iterable[_Union[VersionStatus, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[ReaderStatus, _Mapping]]] = ..., slots: _Optional[_Mapping[str, int]] = ..., skips: _Optional[int] = ..., last_skip: _Optional[str] = ..., failures: _Optional[int] = ..., last_failure: _Optional[str] = ...) -> None: ...
+    waiting_for: str
+    def __init__(self, newest: _Optional[_Union[VersionStatus, _Mapping]] = ..., versions: _Optional[_Iterable[_Union[VersionStatus, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[ReaderStatus, _Mapping]]] = ..., slots: _Optional[_Mapping[str, int]] = ..., skips: _Optional[int] = ..., last_skip: _Optional[str] = ..., failures: _Optional[int] = ..., last_failure: _Optional[str] = ..., waiting_for: _Optional[str] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ["run_id"]

@@ -75,6 +75,12 @@ def newest_run(control: Control, timeout: float = CALL_TIMEOUT) -> Run | None:
     return Run(number, run_id, endpoint, int(before) if before.isdecimal() else 0, record.state == pb.RELEASING)
 
 
+def absence(control: Control, last: Run | None) -> str:
+    """In words, given the model's newest run, which has closed."""
+    reason = f"its last run, {last.run_id}, has ended" if last else "none has yet; is that the trainer's model_name?"
+    return f"no running trainer publishes {control.model_name!r} at {control.address}: {reason}"
+
+
 def announce(control: Control, run_id: str, endpoint: str, versions_before: int, timeout: float) -> Run:
     """Make this run the model's newest, unless a live job has the name. A dead one's versions are retired."""
     while True:

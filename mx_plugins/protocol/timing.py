@@ -11,6 +11,8 @@ logger = logging.getLogger(__name__)
 
 LONG_POLL = 2.0
 """The longest that a server keeps one request waiting, in seconds."""
+PATIENCE = 10.0
+"""After this many seconds, a wait that may be a mistake is logged."""
 
 
 class Deadline:

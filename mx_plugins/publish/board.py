@@ -1,5 +1,6 @@
 """Rank 0's record of its run's versions and readers, served as the run service. It makes no calls of its own."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,9 @@ from mx_plugins.errors import PublishError, WaitTimeout, listing
 from mx_plugins.protocol import run_pb2 as pb
 from mx_plugins.protocol.control import HEARTBEAT
 from mx_plugins.protocol.rpc import Code, RpcError
-from mx_plugins.protocol.timing import LONG_POLL, Deadline
+from mx_plugins.protocol.timing import LONG_POLL, PATIENCE, Deadline
+
+logger = logging.getLogger(__name__)
 
 READER_TTL = 3 * HEARTBEAT
 """A reader that is silent for this long no longer counts as a follower."""
@@ -75,6 +78,7 @@ class Board:
         """Failed versions that the ranks have not been told of."""
         self.slots: dict[str, int] = {}
         """A rank that serves each."""
+        self._awaited: Callable[[], list[str]] = list
         self._totals = pb.StatusReply()
         self._changed = threading.Condition()
         self._by_id: dict[str, Version] = {}
@@ -179,7 +183,12 @@ class Board:
             return not installing and all(each.error or each.freed for each in self._versions.values() if recent(each))
 
         with self._changed:
+            self._awaited = behind
+            self.wait(lambda: not behind() or hopeless(), Deadline(deadline.left(PATIENCE)))
+            if not self._readers and deadline.left() and not hopeless():
+                logger.warning("max_lag_steps is set, so training waits until a reader has pulled the weights")
             self.wait(lambda: not behind() or hopeless(), deadline)
+            self._awaited = list
             if (late := behind()) and hopeless():
                 last = self._versions[max(self._versions)] if self._versions else None
                 if last and last.lost and not last.given and deadline.left():
@@ -309,6 +318,7 @@ class Board:
                 newest=described(self.newest) if self.newest else None,
                 versions=[described(version) for version in self._versions.values() if not version.freed],
                 slots=self.slots,
+                waiting_for=listing(self._awaited()),
             )
             for name, reader in self._readers.items():
                 if reader.following or now - reader.seen < READER_TTL:

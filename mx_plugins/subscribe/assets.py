@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import filter_repo_objects
 
 from mx_plugins.errors import ConfigError
+from mx_plugins.layout.box import Shape
 
 _WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _UNWANTED = ["*.index.json", "*/*"]
@@ -18,6 +20,8 @@ class Assets:
 
     def __init__(self, source: str) -> None:
         self._folder = Path(source.strip()).expanduser()
+        if not self._folder.is_dir() and source.strip().startswith((".", "/", "~")):
+            raise ConfigError(f"{source!r} is not a folder")
         try:
             if not self._folder.is_dir():
                 self._folder = Path(
@@ -30,6 +34,15 @@ class Assets:
         except (OSError, TypeError, ValueError) as error:
             raise ConfigError(f"cannot read the config.json of {source!r}: {error}") from None
         self.unties_head = self._config.get("tie_word_embeddings") is False
+
+    def check(self, shapes: Iterable[Shape]) -> None:
+        """With another model's config, `from_pretrained` would make up the weights that it misses."""
+        sizes = {size for shape in shapes for size in shape}
+        for key in ("hidden_size", "vocab_size"):
+            if isinstance(value := self._config.get(key), int) and value not in sizes:
+                raise ConfigError(
+                    f"the assets are another model's: their {key} is {value}, but no tensor has that size"
+                )
 
     def copy(self, to: Path, *, quantised: bool) -> None:
         names = [file.name for file in self._folder.iterdir() if file.is_file()]

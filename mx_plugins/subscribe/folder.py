@@ -72,6 +72,8 @@ class Folder:
     def write(self, puller: Puller, sources: Sources, progress: Callable[[int, int], None]) -> dict[str, Any]:
         """Write a version beside the folder, a file at a time. Returns what `commit` takes."""
         catalog = puller.catalog(sources)
+        if self._assets:
+            self._assets.check(kind.shape for kind in catalog.kinds.values())
         files = list(self._divide(catalog))
         total, done = sum(catalog.kinds[name].nbytes for names in files for name in names), 0
         # With new names each time, a loader that is overtaken by a swap misses a file, and cannot mix two versions.

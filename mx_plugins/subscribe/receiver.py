@@ -33,7 +33,7 @@ class Received(NamedTuple, Generic[T]):
     seconds: float
 
 
-class _Gone(PullError):
+class RetiredError(PullError):
     """The version was retired before it could be leased."""
 
 
@@ -68,7 +68,7 @@ class Receiver:
             assert offer is not None
             try:
                 return self._read(offer, read, timeout)
-            except _Gone:
+            except RetiredError:
                 if not deadline.left():
                     raise
                 time.sleep(deadline.left(0.05))
@@ -124,7 +124,7 @@ class Receiver:
         except BaseException as error:
             with suppress(RpcError):
                 self._lease.release(1.0)
-            self.watcher.error = describe(error)
+            self.watcher.error = describe(error) if isinstance(error, Exception) else "interrupted"
             self.watcher.report(release_hold=True)
             if isinstance(error, PullError | RpcError) and self.puller.wrote_targets:
                 raise PullError(
@@ -138,7 +138,7 @@ class Receiver:
         control, uid, brief = self._control, offer.version_id, min(timeout, CALL_TIMEOUT)
         version = self._lease.take(uid, brief) and control.version(uid, brief)
         if not version:
-            raise _Gone(f"{uid} has been retired; only a run's newest version is sure to be kept")
+            raise RetiredError(f"{uid} has been retired; only a run's newest version is sure to be kept")
         sources = Sources(version, control.shards(uid, brief), control.worker_id, timeout)
         value = read(sources)
         self.puller.confirm(sources)

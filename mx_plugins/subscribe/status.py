@@ -42,13 +42,14 @@ class Status(Struct):
     last_skip: str
     failures: int
     last_failure: str
+    waiting_for: str
+    """Whom the trainer is waiting for under `max_lag_steps`, if anyone."""
 
 
 def read_status(control: Control) -> Status:
     run = runs.newest_run(control)
     if run is None or run.closed:
-        reason = f"its last run, {run.run_id}, has ended" if run else "none ever has"
-        raise MxError(f"no trainer publishes {control.model_name!r} at {control.address}: {reason}")
+        raise MxError(runs.absence(control, run))
     with closing(Client(RUN, run.endpoint)) as client:
         try:
             reply = client.call("Status", CALL_TIMEOUT, run_id=run.run_id)
@@ -77,4 +78,5 @@ def read_status(control: Control) -> Status:
         reply.last_skip,
         reply.failures,
         reply.last_failure,
+        reply.waiting_for,
     )

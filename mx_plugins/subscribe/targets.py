@@ -30,6 +30,10 @@ class Targets:
         tensors, model = self.tensors, self._into
         if isinstance(model, torch.nn.Module):
             _check_shared(tensors, [*model.parameters(), *model.buffers()], "the module's state dict")
+        # torch.compile puts its wrapper's attribute into the names.
+        tensors = {
+            name if name in catalog.kinds else name.replace("_orig_mod.", ""): each for name, each in tensors.items()
+        }
         if not (absent := tensors.keys() - catalog.kinds.keys()):
             return tensors
         # A checkpoint may list only one of a set of tied names.

@@ -1,5 +1,7 @@
 """Following a model name from run to run, through each run's service on rank 0."""
 
+import logging
+import math
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -8,7 +10,9 @@ from mx_plugins.protocol import run_pb2, runs
 from mx_plugins.protocol.address import unreachable_hint
 from mx_plugins.protocol.control import CALL_TIMEOUT, Control
 from mx_plugins.protocol.rpc import RUN, Client, RpcError
-from mx_plugins.protocol.timing import LONG_POLL, Deadline
+from mx_plugins.protocol.timing import LONG_POLL, PATIENCE, Deadline
+
+logger = logging.getLogger(__name__)
 
 HOLD = 5.0
 """Seconds for which rank 0 keeps a version READY for us. After that our lease protects it."""
@@ -41,27 +45,31 @@ class Watcher:
             id=self._control.worker_id, following=self.following, installed=self._installed, error=self.error[:500]
         )
 
-    def _find_run(self, timeout: float) -> None:
+    def _find_run(self, timeout: float) -> runs.Run | None:
         run = runs.newest_run(self._control, timeout)
         if run != (self._link and self._link[0]):
             self.close()
             self._link = (run, Client(RUN, run.endpoint)) if run and not run.closed else None
+        return run
 
     def next(
         self, deadline: Deadline, *, min_step: int | None, newer: bool, until_end: bool = False, hold: float = HOLD
     ) -> Offer | None:
         """Wait for a READY version, and hold it. With `newer`, not the one installed. None only with `until_end`."""
-        model, obstacle = self._control.model_name, ""
+        model, obstacle, quiet = self._control.model_name, "", Deadline(PATIENCE)
         for _ in deadline.attempts(0.2):
             if until_end and self.ended_run:
                 return None
-            hint = ""
+            if not quiet.left():
+                logger.warning("Still waiting for %r: %s", model, obstacle)
+                quiet = Deadline(math.inf)
+            hint, found = "", None
             try:
                 if self._in_doubt or self._link is None:
-                    self._find_run(max(deadline.left(CALL_TIMEOUT), 0.5))
+                    found = self._find_run(max(deadline.left(CALL_TIMEOUT), 0.5))
                 self._in_doubt = True  # If this attempt brings nothing, a newer run may be the reason.
                 if self._link is None:
-                    obstacle = f"no running trainer publishes that name at {self._control.address}"
+                    obstacle = runs.absence(self._control, found)
                     continue
                 run, client = self._link
                 wait, hint = deadline.left(LONG_POLL), run.endpoint
@@ -83,6 +91,7 @@ class Watcher:
                 return Offer(reply.version_id, run.run_id, reply.step, reply.trainer_seconds)
             self.ended_run = run.run_id if reply.ended else self.ended_run
             obstacle = f"its trainer, whose rank 0 is at {run.endpoint}, published none"
+            quiet = Deadline(PATIENCE)  # A trainer that answers may just have long steps.
         wanted = f"step {min_step} or later" if min_step is not None else "a newer version" if newer else "a version"
         raise WaitTimeout(f"waited {deadline.seconds:g} s for {wanted} of {model!r}: {obstacle}")
 
