@@ -79,7 +79,8 @@ class Board:
         self.slots: dict[str, int] = {}
         """A rank that serves each."""
         self._awaited: Callable[[], list[str]] = list
-        self._totals = pb.StatusReply()
+        # Not kept in a message, which never frees a string that is replaced.
+        self._skips, self._last_skip, self._failed, self._last_failure = 0, "", 0, ""
         self._changed = threading.Condition()
         self._by_id: dict[str, Version] = {}
         self._versions: dict[int, Version] = {}
@@ -99,8 +100,7 @@ class Board:
 
     def skip(self, step: int, reason: str) -> None:
         with self._changed:
-            self._totals.skips += 1
-            self._totals.last_skip = f"step {step}: {reason}"
+            self._skips, self._last_skip = self._skips + 1, f"step {step}: {reason}"
 
     def settle(self, version: Version, error: str = "", *, lost: bool = False) -> None:
         with self._changed:
@@ -108,8 +108,7 @@ class Board:
                 return
             version.settled, version.error, version.lost = True, error, lost
             if error:
-                self._totals.failures += 1
-                self._totals.last_failure = f"step {version.step}: {error}"
+                self._failed, self._last_failure = self._failed + 1, f"step {version.step}: {error}"
                 self.failures.append(version)
             elif self.newest is None or self.newest.number < version.number:
                 self.newest = version
@@ -318,6 +317,10 @@ class Board:
                 newest=described(self.newest) if self.newest else None,
                 versions=[described(version) for version in self._versions.values() if not version.freed],
                 slots=self.slots,
+                skips=self._skips,
+                last_skip=self._last_skip,
+                failures=self._failed,
+                last_failure=self._last_failure,
                 waiting_for=listing(self._awaited()),
             )
             for name, reader in self._readers.items():
@@ -326,5 +329,4 @@ class Board:
                     reply.readers.add(
                         id=name, following=reader.following, step=step, silent_seconds=silence, error=reader.error
                     )
-            reply.MergeFrom(self._totals)
             return reply
