@@ -12,6 +12,7 @@ from mx_plugins.layout.box import Box
 from mx_plugins.protocol import manifest
 from mx_plugins.subscribe import plan
 from mx_plugins.subscribe.catalog import Catalog, Table
+from mx_plugins.transport import memory as memory_module
 
 
 def tables_of(data, wholes, memory):
@@ -60,3 +61,14 @@ def test_a_plan_fills_any_slices_of_any_tiling(data, first, second, direct, desc
         assert torch.equal(targets[name], expected)
     needed = sum(box.numel * wholes[name].itemsize for name in wholes for box in held[name])
     assert made.bytes_read == sum(length for *_, length in spans) and (economise or made.bytes_read <= needed)
+
+
+@given(st.lists(st.integers(1, 40), max_size=9), st.integers(1, 4))
+def test_spread_copies_leave_out_none(sizes, lanes):
+    pairs = [(torch.zeros(size), torch.rand(size) + 1) for size in sizes]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory_module, "LANE_BYTES", 8)
+        patch.setattr(memory_module, "host_lanes", lambda: lanes)
+        patch.setattr(torch, "get_num_threads", lambda: 1)
+        memory_module.SpreadCopies(pairs).run()
+    assert all(torch.equal(*pair) for pair in pairs)

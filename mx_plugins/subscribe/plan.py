@@ -11,7 +11,7 @@ from mx_plugins.layout.bulk import Tuples, dot, expand, run_starts, strides_of
 from mx_plugins.layout.shards import held_boxes, local_tensor
 from mx_plugins.subscribe.catalog import Catalog, Table
 from mx_plugins.transport.base import Batch
-from mx_plugins.transport.memory import ALIGNMENT, Copies, allocate, memory_kind
+from mx_plugins.transport.memory import ALIGNMENT, Copies, SpreadCopies, allocate, memory_kind
 
 DESCRIPTOR_BYTES = 16 << 10
 """About what a descriptor costs. Narrower gaps between the rows of a column slice are read rather than skipped."""
@@ -97,7 +97,8 @@ class Plan:
         self.memory: list[torch.Tensor] = []
         """What the transport writes to."""
         self._groups: list[tuple[int, torch.device, bool, np.ndarray]] = []
-        self._installs, self.bytes_read, self.gpus = Copies(()), 0, set[torch.device]()
+        self._installs: Copies | SpreadCopies = Copies(())
+        self.bytes_read, self.gpus = 0, set[torch.device]()
         if not (wanted := list(_wanted(catalog, targets))):
             return
         names, views, held = zip(*wanted, strict=True)
@@ -121,7 +122,8 @@ class Plan:
         self.memory += [views[view] for view in written]
 
         arrived = landing[leader], (start + dot(reads.offset - offset, strides))[leader], strides[leader]
-        self._installs = Copies(self._copies(reads, views, staged | ~reads.leads, *arrived))
+        copies = self._copies(reads, views, staged | ~reads.leads, *arrived)
+        self._installs = Copies(copies) if self.gpus else SpreadCopies(copies)
         address = np.array([each.data_ptr() for each in self.memory])[landing] + start * reads.itemsize
         self._find_spans(catalog, reads, staged, offset, shape, address, strides)
 

@@ -2,9 +2,12 @@
 
 import contextlib
 import mmap
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +16,13 @@ import torch
 ALIGNMENT = 16
 """Of each box in an arena, in bytes: enough for every dtype and for vector loads."""
 CPU = torch.device("cpu")
+LANE_BYTES = 4 << 20
+"""Less than this is not worth another thread."""
+
+
+def host_lanes() -> int:
+    """How many threads a reader copies host memory with. One cannot use all of the memory's bandwidth."""
+    return min(len(os.sched_getaffinity(0)), 4)
 
 
 def memory_kind(device: torch.device) -> Literal["DRAM", "VRAM"]:
@@ -107,3 +117,20 @@ class Copies:
         for targets, sources in self._batches.values():
             to_pinned = sources[0].is_cuda and targets[0].is_contiguous() and targets[0].is_pinned()
             torch._foreach_copy_(targets, sources, non_blocking=to_pinned)
+
+
+class SpreadCopies:
+    """`Copies` in host memory, shared among threads if torch itself has only one, as under torchrun and Ray."""
+
+    def __init__(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        pairs = list(pairs)
+        ends = np.cumsum([0, *(target.nbytes for target, _ in pairs)])
+        lanes = max(min(host_lanes(), ends[-1] // LANE_BYTES), 1) if torch.get_num_threads() == 1 else 1
+        cuts = np.searchsorted(ends, np.linspace(0, ends[-1], lanes + 1))
+        self._parts = [Copies(pairs[start:stop]) for start, stop in pairwise(cuts)]
+
+    def run(self) -> None:
+        with ThreadPoolExecutor(len(self._parts), "mx-install") as pool:
+            others = pool.map(Copies.run, self._parts[1:])
+            self._parts[0].run()
+            list(others)

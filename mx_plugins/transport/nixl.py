@@ -23,12 +23,9 @@ from nixl import _bindings as nixl
 from mx_plugins.errors import MxError, describe
 from mx_plugins.protocol.address import is_loopback
 from mx_plugins.transport.base import Batch, ReadError, Transport
-from mx_plugins.transport.memory import memory_kind
+from mx_plugins.transport.memory import LANE_BYTES, host_lanes, memory_kind
 
 _SEGMENTS = {"DRAM": nixl.DRAM_SEG, "VRAM": nixl.VRAM_SEG}
-_MOST_LANES = 4
-_LANE_BYTES = 4 << 20
-"""Less than this is not worth another thread."""
 _ENVIRONMENT = threading.Lock()
 
 
@@ -98,7 +95,7 @@ class Nixl(Transport):
         super().__init__(host)
         self.description = f"NIXL with {self.backend}" + f" on {network_devices(host)}" * (self.backend == "UCX")
         self._lanes: list[Agent] = []
-        self._pool = ThreadPoolExecutor(_MOST_LANES, "mx-read")
+        self._pool = ThreadPoolExecutor(host_lanes(), "mx-read")
         self._connected: set[tuple[int, str]] = set()
         self._prepared: dict[int, Transfer] = {}
 
@@ -108,7 +105,7 @@ class Nixl(Transport):
         return agent.name, bytes(agent.native.getLocalMD())
 
     def register(self, tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
-        count = 1 if any(tensor.is_cuda for tensor in tensors) else min(len(os.sched_getaffinity(0)), _MOST_LANES)
+        count = 1 if any(tensor.is_cuda for tensor in tensors) else host_lanes()
         self._lanes = self._lanes or [Agent(self.host, self.backend, serving=False) for _ in range(count)]
         return [lane.register(tensors) for lane in self._lanes]
 
@@ -119,7 +116,7 @@ class Nixl(Transport):
     def prepare(self, batches: Sequence[Batch]) -> Transfer:
         """Give each lane an equal stretch of all the bytes."""
         total, at = sum(int(batch.spans[:, 2].sum()) for batch in batches), 0
-        share = max(-(-total // len(self._lanes)), _LANE_BYTES)
+        share = max(-(-total // len(self._lanes)), LANE_BYTES)
         transfer: Transfer = [[] for _ in self._lanes]
         self._prepared[id(transfer)] = transfer
         for batch in batches:
