@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import COMMAND, assert_same, cli, publisher, until
 from test_rollouts import new_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -155,3 +155,16 @@ def test_follow_keeps_the_folder_current_and_stops_cleanly(url, trainer, state, 
         finally:
             pull.send_signal(signal.SIGTERM)
     assert pull.returncode == 0
+
+
+def test_a_folder_that_someone_else_fills_during_the_pull_is_left_alone(url, trainer, tmp_path, out, monkeypatch):
+    def save(*args):
+        out.mkdir(exist_ok=True)
+        (out / "thesis.txt").touch()
+        save_file(*args)
+
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(folder_module, "save_file", save)
+    with pytest.raises(ConfigError, match="not written by mx-plugins"):
+        cli("pull", "m", out, "--assets", tmp_path, url=url)
+    assert [file.name for file in out.iterdir()] == ["thesis.txt"]

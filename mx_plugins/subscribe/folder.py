@@ -117,8 +117,9 @@ class Folder:
         """Put what was written in the folder's place. Other files that the folder had are kept."""
         index["metadata"][MARK] = {"version_id": offer.version_id, "step": offer.step}
         with self._writing():
+            replaced = self._own_files()  # Before the index exists, or `_discard` would add to a stranger's folder.
             (self._partial / INDEX).write_text(json.dumps(index, indent=2))
-            if replaced := self._own_files():
+            if replaced:
                 # Files are linked, so that no loader finds them missing. The rest is moved just after the swap.
                 for file in self.path.iterdir():
                     if file.name not in replaced:
