@@ -2,17 +2,15 @@
 
 import json
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 
 import pytest
 import torch
 from fake_vllm import FakeVllm
-from support import cli, control, publisher
+from support import COMMAND, cli, control, publisher
 
 from mx_plugins import ConfigError, VllmSync
 from mx_plugins.testing.launch import free_port
@@ -216,7 +214,7 @@ def test_one_straggler_and_one_dead_server_do_not_hold_back_fourteen_others(url,
 
 def test_the_command(url, publish, vllm):
     one, two = vllm(), vllm()
-    command = [Path(sys.executable).with_name("mx-plugins"), "sync", "m", "--server-url", url, "--vllm"]
+    command = [COMMAND, "sync", "m", "--server-url", url, "--vllm"]
     done = subprocess.run([*command, f"{one.url}, 127.0.0.1:{free_port()}", "--once"], capture_output=True, text=True)
     assert done.returncode == 1 and done.stdout.startswith(f"{one.url} is at step 0\n")
     assert done.stderr.endswith("mx-plugins: 1 of 2 servers were not updated\n")

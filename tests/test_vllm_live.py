@@ -2,13 +2,12 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import httpx
 import pytest
 import torch
-from support import on_policy, train_megatron, train_titan, wait_for_port
+from support import COMMAND, on_policy, train_megatron, train_titan, wait_for_port
 
 from mx_plugins.testing.launch import free_port
 from mx_plugins.testing.tiny import TinyJob, counting, load_export
@@ -63,7 +62,7 @@ def test_after_sync_vllm_generates_what_transformers_does_on_the_export(
     settings = on_policy(real_url, model_name=engine, every_n_steps=4, max_lag_steps=3, timeout=600)
     TinyJob(pretrained=smollm2, steps=steps, learning_rate=5e-4, mx=settings, export_steps=[steps]).write(tmp_path)
     command = [
-        Path(sys.executable).with_name("mx-plugins"),
+        COMMAND,
         "sync",
         engine,
         f"--server-url={real_url}",

@@ -48,30 +48,36 @@ def doctor(
     timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for a version, and then to read it.")] = 20.0,
 ) -> None:
     """Check this machine, the control plane and a real transfer. Exits with 1 if anything fails."""
-    checks: list[tuple[Callable[[], Iterator[Finding]], str]] = [
-        (_software, "install mx_plugins again, as docs/install.md says"),
-        (lambda: _devices(server_url), "install the nixl wheel that matches torch's CUDA, and check --server-url"),
-        (
-            lambda: _control_plane(server_url),
-            f"check --server-url, and set {VARIABLE} to a file with the server's token",
-        ),
-        (
-            lambda: _judge(_from_job(model, server_url, timeout) if model else _on_loopback(transport, timeout)),
-            "check MODEL against the trainer's model_name; if it is right, open every TCP port of its hosts to this one"
-            if model
-            else "unset UCX_TLS and UCX_NET_DEVICES, or run again with UCX_LOG_LEVEL=info to see what UCX lacks",
-        ),
-    ]
-    console, failed = Console(highlight=False, soft_wrap=True), False
-    for check, fix in checks:
-        if failed and model and check is checks[-1][0]:
-            break  # The read would only fail for the same reason.
-        for finding in _guarded(check, fix):
-            console.print(Text.assemble((f"{finding.verdict:5}", _COLOURS[finding.verdict]), finding.text))
-            if finding.fix:
-                console.print(Text(f"     fix: {finding.fix}"))
-            failed |= finding.verdict == "FAIL"
-    raise typer.Exit(int(failed))
+    passed = _run(_software, "install mx_plugins again, as docs/install.md says")
+    passed &= _run(
+        lambda: _devices(server_url), "install the nixl wheel that matches torch's CUDA, and check --server-url"
+    )
+    passed &= _run(
+        lambda: _control_plane(server_url), f"check --server-url, and set {VARIABLE} to a file with the server's token"
+    )
+    if not model:
+        passed &= _run(
+            lambda: _judge(_on_loopback(transport, timeout)),
+            "unset UCX_TLS and UCX_NET_DEVICES, or run again with UCX_LOG_LEVEL=info to see what UCX lacks",
+        )
+    elif passed:  # Otherwise the read would only fail for the same reason.
+        passed = _run(
+            lambda: _judge(_from_job(model, server_url, timeout)),
+            "check MODEL against the trainer's model_name; "
+            "if it is right, open every TCP port of its hosts to this one",
+        )
+    raise typer.Exit(int(not passed))
+
+
+def _run(check: Callable[[], Iterator[Finding]], fix: str) -> bool:
+    """Print a check's findings, and return whether none failed. `fix` is for an error that it raises."""
+    console, passed = Console(highlight=False, soft_wrap=True), True
+    for finding in _guarded(check, fix):
+        console.print(Text.assemble((f"{finding.verdict:5}", _COLOURS[finding.verdict]), finding.text))
+        if finding.fix:
+            console.print(Text(f"     fix: {finding.fix}"))
+        passed &= finding.verdict != "FAIL"
+    return passed
 
 
 def _guarded(check: Callable[[], Iterator[Finding]], fix: str) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +16,7 @@ from mx_plugins.errors import ConfigError
 from mx_plugins.protocol.timing import Deadline
 
 if TYPE_CHECKING:
+    from mx_plugins.subscribe.receiver import Received
     from mx_plugins.subscribe.sources import Sources
 
 
@@ -50,22 +51,18 @@ def pull(
                 receiver.puller, sources, lambda done, total: bar.update(task, completed=done, total=total)
             )
 
+    def commit(received: "Received[dict[str, Any]]") -> None:
+        offer, index, seconds = received
+        target.commit(index, offer)
+        offer, size = receiver.watcher.installed(offer), decimal(index["metadata"]["total_size"])
+        print(f"{folder} is at step {offer.step} ({offer.version_id}): {size} in {seconds:.2f} s", flush=True)
+
     with (
         closing(Receiver(model, server_url, timeout)) as receiver,
         Folder(folder, Assets(assets) if assets else None, int(max_file_gb * 1e9)) as target,
     ):
-        try:
-            if follow:
-                versions = receiver.each(write, math.inf, until_end=False)
-            else:
-                versions = (receiver.one(write, Deadline(receiver.timeout), min_step, version_id) for _ in range(1))
-            with closing(versions):
-                for offer, index, seconds in versions:
-                    target.commit(index, offer)
-                    offer, size = receiver.watcher.installed(offer), decimal(index["metadata"]["total_size"])
-                    print(
-                        f"{folder} is at step {offer.step} ({offer.version_id}): {size} in {seconds:.2f} s", flush=True
-                    )
-        except KeyboardInterrupt:
-            if not follow:
-                raise
+        if not follow:
+            return commit(receiver.one(write, Deadline(receiver.timeout), min_step, version_id))
+        with suppress(KeyboardInterrupt), closing(receiver.each(write, math.inf, until_end=False)) as versions:
+            for received in versions:
+                commit(received)

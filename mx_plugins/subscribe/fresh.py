@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from math import prod
 
 import psutil
 import torch
 
 from mx_plugins.errors import PullError
 from mx_plugins.subscribe.catalog import Catalog
-from mx_plugins.transport.memory import CPU, aligned, allocate
+from mx_plugins.transport.memory import CPU, aligned, allocate, typed
 
 
 class Fresh:
@@ -35,11 +36,11 @@ class Fresh:
         return self._lent() is not None
 
     def targets(self) -> Mapping[str, torch.Tensor]:
-        return {
-            name: self._arena[start : start + kind.nbytes].view(kind.dtype).view(kind.shape)
-            for name, start in self._starts.items()
-            if (kind := self._kinds[name])
-        }
+        targets = {}
+        for name, start in self._starts.items():
+            shape, dtype = self._kinds[name]
+            targets[name] = typed(self._arena, start, prod(shape), dtype).view(shape)
+        return targets
 
     def lend(self) -> Mapping[str, torch.Tensor]:
         """Tensors with a storage each, so that saving or moving one does not take the whole arena along."""
@@ -48,7 +49,7 @@ class Fresh:
         tensors: dict[int, torch.Tensor] = {}
         for name, start in self._starts.items():
             if start not in tensors:
-                shape, dtype = kind = self._kinds[name]
-                flat = torch.frombuffer(array, dtype=dtype, count=kind.nbytes // dtype.itemsize, offset=start)
+                shape, dtype = self._kinds[name]
+                flat = torch.frombuffer(array, dtype=dtype, count=prod(shape), offset=start)
                 tensors[start] = flat.view(shape)
         return {name: tensors[start] for name, start in self._starts.items()}

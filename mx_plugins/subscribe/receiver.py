@@ -97,8 +97,7 @@ class Receiver:
                 newer, deadline, warned = True, Deadline(timeout), False
         finally:
             if watcher.following and not self._follower:
-                watcher.following = False
-                watcher.report(release_hold=True)
+                watcher.stop_following()
 
     def _wait_for(self, version_id: str, deadline: Deadline) -> Offer:
         for _ in deadline.attempts():
@@ -165,7 +164,6 @@ class Receiver:
         self._control.close()
         self._heartbeat.stop()
         if self.watcher.following:
-            self.watcher.following = False
-            self.watcher.report(release_hold=True)
+            self.watcher.stop_following()
         self.watcher.close()
         self.puller.close()

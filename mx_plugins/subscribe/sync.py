@@ -55,8 +55,7 @@ class _Follower:
             self._resume()
         except MxError as error:
             logger.warning("%s. It is still paused", error)
-        self.watcher.following = False
-        self.watcher.report(release_hold=True)
+        self.watcher.stop_following()
         for part in (self.watcher, self._control, self.server):
             part.close()
 

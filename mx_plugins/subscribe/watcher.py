@@ -117,6 +117,10 @@ class Watcher:
                 return reply.step if reply.HasField("step") else None
         return None
 
+    def stop_following(self) -> None:
+        self.following = False
+        self.report(release_hold=True)
+
     def close(self) -> None:
         link, self._link = self._link, None
         if link:
