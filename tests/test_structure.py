@@ -11,19 +11,21 @@ import pytest
 from mx_plugins import engines
 
 PACKAGE = Path(engines.__file__).parent
-BASE = {"config", "engines", "errors"}
-CORE = BASE | {"layout", "protocol", "transport"}
+BASE = {"arguments", "config", "engines", "errors"}
+CORE = BASE | {"checkpoint", "layout", "protocol", "transport"}
 MAY_IMPORT = {
     "errors": set(),
     "engines": set(),
-    "config": {"errors", "protocol", "transport"},
+    "arguments": {"errors"},
+    "config": {"arguments", "errors", "protocol", "transport"},
+    "checkpoint": BASE | {"layout"},
     "layout": {"config", "errors"},
-    "protocol": {"errors"},
+    "protocol": {"arguments", "errors"},
     "transport": {"errors", "protocol"},
     "publish": CORE,
     "subscribe": CORE,
-    "torchtitan": BASE | {"layout", "publish"},
-    "megatron": BASE | {"layout", "publish"},
+    "torchtitan": BASE | {"checkpoint", "layout", "publish"},
+    "megatron": BASE | {"checkpoint", "layout", "publish"},
     "cli": CORE | {"subscribe"},
     "__init__": CORE | {"publish", "subscribe"},
 }

@@ -1,5 +1,6 @@
 """Which parts of its global tensor a plain tensor or DTensor holds on this rank."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, product
 from math import prod
@@ -39,13 +40,16 @@ def local_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fingerprint(tensors: Mapping[str, torch.Tensor]) -> list[object]:
-    """Equal between two calls only if the same names show the same memory in the same way. It is taken every step."""
+    """Equal between two calls only if the same names show the same memory in the same way. It is taken every step.
+
+    Addresses are reused, so each storage is also named by a weak reference, which equals no later storage's.
+    """
     marks: list[object] = list(tensors)
     for tensor in tensors.values():
         if isinstance(tensor, DTensor):
             marks.append(tensor._spec)
             tensor = tensor._local_tensor
-        marks += (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        marks += (weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
     return marks
 
 

@@ -11,7 +11,7 @@ from mx_plugins.errors import MismatchError, listing
 from mx_plugins.layout.binding import Binding, Replica
 from mx_plugins.layout.box import Box
 from mx_plugins.protocol.digest import content_digest
-from mx_plugins.publish.ranks import Ranks
+from mx_plugins.publish.collectives import Ranks
 from mx_plugins.publish.staging import Staging
 
 logger = logging.getLogger(__name__)

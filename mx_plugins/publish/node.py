@@ -23,9 +23,9 @@ from mx_plugins.protocol.rpc import MANIFESTS, RUN, SLOT, Client, RpcError, Serv
 from mx_plugins.protocol.server import ControlServer
 from mx_plugins.protocol.timing import LONG_POLL, Deadline, Heartbeat
 from mx_plugins.publish.board import Board
+from mx_plugins.publish.collectives import Ranks
 from mx_plugins.publish.janitor import Janitor
 from mx_plugins.publish.lifecycle import Lifecycle
-from mx_plugins.publish.ranks import Ranks
 from mx_plugins.publish.slot import Slot
 from mx_plugins.publish.staging import Staging
 

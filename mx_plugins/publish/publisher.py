@@ -20,10 +20,10 @@ from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.publish import checks
 from mx_plugins.publish.board import Version
+from mx_plugins.publish.collectives import CollectiveError
 from mx_plugins.publish.lifecycle import Busy
 from mx_plugins.publish.node import Node
 from mx_plugins.publish.publication import Decision, Publication, complete
-from mx_plugins.publish.ranks import CollectiveError
 
 logger = logging.getLogger(__name__)
 

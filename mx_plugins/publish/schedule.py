@@ -6,9 +6,9 @@ from dataclasses import asdict
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, MismatchError, MxError, PublishError, describe
 from mx_plugins.layout.binding import Binding
+from mx_plugins.publish.collectives import CollectiveError
 from mx_plugins.publish.publication import Publication
 from mx_plugins.publish.publisher import Publisher
-from mx_plugins.publish.ranks import CollectiveError
 
 
 def check_hook_settings(config: PublishConfig) -> None:

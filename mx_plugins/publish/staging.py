@@ -13,7 +13,7 @@ from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.piece import ZERO
 from mx_plugins.layout.shards import fingerprint, is_plain, local_tensor
 from mx_plugins.layout.source import Copy, Source
-from mx_plugins.publish.ranks import CollectiveError
+from mx_plugins.publish.collectives import CollectiveError
 from mx_plugins.transport.memory import CPU, Copies, aligned, allocate, borrowed, typed, work_beside
 
 Tensors = Mapping[str, torch.Tensor]

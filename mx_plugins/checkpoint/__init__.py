@@ -1,0 +1,1 @@
+"""Hugging Face's conventions: wrappers, names and layouts, assets, and checkpoint folders."""
