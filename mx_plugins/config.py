@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
+from mx_plugins.arguments import Address, Timeout, clean
 from mx_plugins.errors import ConfigError, suggestion
 from mx_plugins.protocol.address import parse_address
 from mx_plugins.transport.registry import DEFAULT, find_transport
@@ -20,42 +21,89 @@ MAX_NAME_LENGTH = 512
 
 @dataclass(kw_only=True)
 class PublishConfig:
-    """How a job publishes its weights. `docs/settings.md` describes each field."""
+    """How a job publishes its weights. Values may come as text, as a command line gives them."""
 
     enabled: bool = True
-    model_name: str | None = None
-    server_url: str | None = None
-    every_n_steps: _Count = 1
-    on_checkpoint: bool = False
-    staging: Literal["device", "host", "in_place"] = "device"
-    dtype: _Dtype | None = None
-    replicas: Literal["split", "mirror"] = "split"
-    buffers: Annotated[int, msgspec.Meta(ge=1, le=16)] = 2
-    max_lag_steps: _Count | None = None
-    rollout_tp: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
-    on_error: Literal["continue", "raise"] = "continue"
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 300.0
-    verify: bool = False
-    audit: bool = True
-    transport: str = DEFAULT
+    """Whether to publish at all. When false, the plugin costs nothing and imports no NIXL."""
 
-    def __new__(cls, **settings: Any) -> Self:
+    model_name: str | None = None
+    """The name that readers ask for, of up to 512 characters. Two live jobs cannot share one. The engine hooks take it
+    from the recipe, and a plain `Publisher` needs it."""
+
+    server_url: str | None = None
+    """The control plane, as `host:port`. Without it, `MODEL_EXPRESS_URL` or else `MX_SERVER_ADDRESS` names one.
+    Without those, rank 0 hosts one at `127.0.0.1:8001`, where readers also look."""
+
+    every_n_steps: _Count = 1
+    """How often the engine hooks publish. 0 turns step publishing off."""
+
+    on_checkpoint: bool = False
+    """Also publish the weights of each saved checkpoint."""
+
+    staging: Literal["device", "host", "in_place"] = "device"
+    """Where a version is kept for readers. `device`: a copy beside the weights. `host`: pinned host memory.
+    `in_place`: the live storage; boxes that need a cast or a reorder are still copied, and the engine hooks need
+    `max_lag_steps=0`."""
+
+    dtype: _Dtype | None = None
+    """`bfloat16`, `float16` or `float32`. Without it, the engine hooks use the checkpoint's, and a plain `Publisher`
+    leaves each tensor's as it is. Tensors that the model keeps in fp32 stay fp32."""
+
+    replicas: Literal["split", "mirror"] = "split"
+    """What data-parallel replicas serve. `split`: each a different part. `mirror`: each its whole partition, so that
+    readers can fail over."""
+
+    buffers: Annotated[int, msgspec.Meta(ge=1, le=16)] = 2
+    """How many versions can be staged at once, up to 16. The first buffer is reused whenever it is free; the others
+    serve while a slow reader holds it."""
+
+    max_lag_steps: _Count | None = None
+    """The trainer waits until there is a reader, and every follower has installed a step at most this old. 0 is
+    on-policy. `every_n_steps` must then be from 1 to one more than this."""
+
+    rollout_tp: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
+    """Stage row-parallel weights as this many column tiles: set it to the readers' tensor-parallel size. The engines
+    know which weights those are; for `Publisher.bind`, a `transformers` model does, or pass `row_parallel=`
+    patterns."""
+
+    on_error: Literal["continue", "raise"] = "continue"
+    """What the engine hooks do when a publish fails mid-run. `continue`: log and count it. `raise`: stop the job."""
+
+    timeout: Timeout = 300.0
+    """Seconds, for every wait. It must be above 0, and at most 1000000."""
+
+    verify: bool = False
+    """Compare one version with the engine's own gathered export."""
+
+    audit: bool = True
+    """Compare checksums between ranks, to find replicas that have drifted apart."""
+
+    transport: str = DEFAULT
+    """The data plane, which moves the bytes."""
+
+    def __new__(cls, /, *unnamed: object, **settings: Any) -> Self:
+        if unnamed:
+            example = repr(unnamed[0]) if isinstance(unnamed[0], str) else "'policy'"
+            raise ConfigError(f"PublishConfig takes its settings by name, as in PublishConfig(model_name={example})")
         cls.check_names(settings)
         return super().__new__(cls)
 
     @classmethod
     def check_names(cls, names: Iterable[str]) -> None:
+        """Raise `ConfigError` for the first name that is not a setting."""
         known = [field.name for field in fields(cls)]
         for name in names:
             if name not in known:
-                raise ConfigError(f"unknown setting {name!r}{suggestion(name, known)}")
+                hint = suggestion(name, known) or f"; the settings are {', '.join(known)}"
+                raise ConfigError(f"unknown setting {name!r}{hint}")
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
             spelling = str(self.dtype).strip().lower().removeprefix("torch.")
-            self.dtype = _convert("dtype", _DTYPE_SPELLINGS.get(spelling, spelling), _Dtype)
+            self.dtype = clean_setting("dtype", _DTYPE_SPELLINGS.get(spelling, spelling))
         for field in fields(self):
-            setattr(self, field.name, _convert(field.name, getattr(self, field.name), field.type))
+            setattr(self, field.name, clean(f"setting {field.name}", getattr(self, field.name), field.type))
+        self.server_url = clean("setting server_url", self.server_url, Address | None)
         if self.model_name is not None:
             self.model_name = clean_model_name(self.model_name)
         if self.server_url is not None:
@@ -80,16 +128,4 @@ def clean_model_name(name: object) -> str:
 
 def clean_setting(name: str, value: object) -> Any:
     """One setting's value, for callers that have no `PublishConfig`."""
-    return _convert(name, value, PublishConfig.__annotations__[name])
-
-
-def _convert(name: str, value: object, kind: Any) -> Any:
-    """The value as its field's type. Text such as "2" or "true" is accepted, as command lines produce it."""
-    choices = get_args(kind) if get_origin(kind) is Literal else ()
-    if isinstance(value, str):
-        value = value.strip().lower().replace("-", "_") if choices else value.strip()
-    try:
-        return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
-        reason = f"expected one of {', '.join(choices)}{suggestion(str(value), choices)}" if choices else error
-        raise ConfigError(f"setting {name}={value!r} is not valid: {reason}") from None
+    return clean(f"setting {name}", value, PublishConfig.__annotations__[name])

@@ -1,7 +1,10 @@
 """Every error that the package raises on purpose."""
 
+import re
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
+
+_NEGATIONS = {"no", "non", "not", "never", "off", "without", "skip", "ignore", "disable", "disabled", "inv"}
 
 
 class MxError(RuntimeError):
@@ -54,5 +57,41 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A hint at the nearest valid name, to end a message with."""
-    return "".join(f"; did you mean {match!r}?" for match in get_close_matches(word, list(choices), n=1, cutoff=0.3))
+    """A hint at the valid name that `word` misspells or abbreviates, to end a message with. It may be empty.
+
+    Opposites look alike (`disabled` and `enabled`, `no_verify` and `verify`, `encoder` and `decoder`), and so do
+    siblings (`q_proj` and `k_proj`, `8b` and `70b`). Looking alike is therefore not enough: no word or number that
+    was typed may be dropped or replaced.
+    """
+    typed = _words(word)
+    meant = {choice.lower(): choice for choice in choices if _spells(typed, _words(choice)) or _prefixes(word, choice)}
+    nearest = get_close_matches(word.lower(), meant, n=1, cutoff=0.5)
+    return f"; did you mean {meant[nearest[0]]!r}?" if nearest else ""
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", name.lower())
+
+
+def _prefixes(word: str, choice: str) -> bool:
+    """Whether `word` is `choice` inside a wrapper or a section, as `module.norm.weight` is."""
+    return word.endswith(f".{choice}") and _NEGATIONS.isdisjoint(_words(word.removesuffix(choice)))
+
+
+def _spells(typed: list[str], choice: list[str]) -> bool:
+    """Whether `choice` has all the typed words, in their order, and adds none that reverses them."""
+    if "".join(typed) == "".join(choice):
+        return True
+    if _NEGATIONS.intersection(choice) != _NEGATIONS.intersection(typed):
+        return False
+    remaining = iter(choice)
+    return all(any(_is_slip(word, other) for other in remaining) for word in typed)
+
+
+def _is_slip(typed: str, word: str) -> bool:
+    """Whether two words are the same but for a slip of the finger. A prefix such as `un` or `a` is no slip."""
+    if typed == word:
+        return True
+    if typed[0] != word[0] or typed.isdigit() or min(len(typed), len(word)) < 3:
+        return False
+    return SequenceMatcher(None, typed, word).ratio() >= 0.75

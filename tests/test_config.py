@@ -1,6 +1,12 @@
+import ast
+import inspect
+import re
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import fields
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +30,12 @@ from mx_plugins.protocol.address import named_server, parse_address
         ({"dtype": "int8"}, "dtype='int8'.*bfloat16"),
         ({"buffers": 0}, "buffers=0"),
         ({"timeout": float("nan")}, "timeout=nan"),
+        ({"timeout": "inf"}, "timeout='inf'.*at most 1000000"),
+        ({"timeout": 0}, "timeout=0.*above 0"),
+        ({"timeout": "none"}, "timeout='none'"),
+        ({"max_lag_steps": ""}, "max_lag_steps=''"),
+        ({"on_error": "ignore"}, "expected one of continue, raise$"),
+        ({"disabled": True}, "unknown setting 'disabled'; the settings are enabled, model_name"),
         ({"model_name": " "}, "model_name"),
         ({"server_url": "localhost"}, "server_url must be host:port"),
         ({"max_lag_steps": 0, "every_n_steps": 2}, "never publishes"),
@@ -48,6 +60,26 @@ def test_settings_as_people_type_them():
         model_name="policy", every_n_steps=2, on_checkpoint=True, staging="in_place", dtype="bfloat16", timeout=5.0
     )
     assert PublishConfig(dtype="BF16").dtype == "bfloat16"
+
+
+def test_none_unsets_a_setting_but_is_a_name_like_any_other():
+    config = PublishConfig(model_name="None", server_url="none", dtype="None", max_lag_steps="null")
+    assert config == PublishConfig(model_name="None") and config.model_name == "None"
+
+
+def test_a_setting_without_its_name_is_shown_with_it():
+    with pytest.raises(ConfigError, match=r"PublishConfig\(model_name='x'\)"):
+        PublishConfig("x")
+
+
+def test_the_settings_page_says_what_the_fields_say():
+    body = ast.parse(inspect.getsource(PublishConfig)).body[0].body
+    meanings = [" ".join(text.value.value.split()) for field, text in pairwise(body) if type(field) is ast.AnnAssign]
+    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    table = re.sub(r"\[(.*?)]\(.*?\)", r"\1", page.partition("\n## ")[0])
+    rows = re.findall(r"^\| `(\w+)` \| `?(.*?)`? \| (.*) \|$", table, re.MULTILINE)
+    defaults = [(field.name, str(field.default).lower().removesuffix(".0")) for field in fields(PublishConfig)]
+    assert rows == [(*default, meaning) for default, meaning in zip(defaults, meanings, strict=True)]
 
 
 def test_a_field_assigned_later_is_checked_too():
