@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from mx_plugins.errors import LayoutError
+from mx_plugins.errors import LayoutError, listing
 from mx_plugins.layout.box import Box, Shape
 from mx_plugins.layout.bulk import prove_coverage
 from mx_plugins.layout.source import Layout
@@ -31,13 +31,15 @@ class Offer(msgspec.Struct, array_like=True):
     shapes: dict[str, Shape]
     aliases: dict[str, str]
     entries: list[Entry]
+    empties: dict[str, tuple[Shape, str]] = {}
 
     @classmethod
     def of(cls, layout: Layout, *, shapes: bool = True) -> "Offer":
         entries = [
             Entry(source.name, source.box, str(source.dtype), source.dtype.itemsize) for source in layout.sources
         ]
-        return cls(layout.shapes if shapes else {}, layout.aliases, entries)
+        empties = {name: (shape, str(dtype)) for name, (shape, dtype) in layout.empties.items()}
+        return cls(layout.shapes if shapes else {}, layout.aliases, entries, empties)
 
 
 class Share(msgspec.Struct, array_like=True):
@@ -46,6 +48,8 @@ class Share(msgspec.Struct, array_like=True):
     slot_id: str | None
     parts: list[tuple[int, Box]]
     aliases: dict[str, str]
+    empties: dict[str, tuple[Shape, str]] = {}
+    """The shape and dtype of each tensor that has no elements. One slot lists them all."""
 
 
 class Division(NamedTuple):
@@ -79,19 +83,31 @@ def divide(engine: str, offers: Sequence[Offer], mirror: bool) -> Division:
             given[members[member]].append((entry, box))
 
     shares = [Share(None, [], {})] * len(offers)
+    empties = _empties(offers, shapes)
+    first_slot = next(parts for parts in given if parts)
     for ranks, parts in zip(parties, given, strict=True):
         names = {entry.name for entry, _ in parts}
         tied = {name: owner for name, owner in sorted(aliases.items()) if owner in names}
         described = sorted((entry.name, shapes[entry.name], entry.dtype, box) for entry, box in parts)
-        slot_id = f"{engine}:partition:{digest_of([described, tied])}" if parts else None
+        listed = empties if parts is first_slot else {}
+        content = [described, tied, listed] if listed else [described, tied]
+        slot_id = f"{engine}:partition:{digest_of(content)}" if parts else None
         for rank in ranks:
             index = {entry: i for i, entry in enumerate(offers[rank].entries)}
-            shares[rank] = Share(slot_id, [(index[entry], box) for entry, box in parts], tied)
-    return Division(shares, len(shapes), sum(entry.box.numel * entry.itemsize for entry in holders))
+            shares[rank] = Share(slot_id, [(index[entry], box) for entry, box in parts], tied, listed)
+    return Division(shares, len(shapes) + len(empties), sum(entry.box.numel * entry.itemsize for entry in holders))
 
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
+
+
+def _empties(offers: Sequence[Offer], shapes: dict[str, Shape]) -> dict[str, tuple[Shape, str]]:
+    """The tensors that are empty on every rank that has them."""
+    empties = {name: kind for offer in offers for name, kind in offer.empties.items()}
+    if partly := sorted(empties.keys() & shapes.keys()):
+        raise LayoutError(f"these tensors are empty on some ranks only: {listing(partly)}")
+    return dict(sorted(empties.items()))
 
 
 def _prove(offers: Sequence[Offer], entries: list[Entry]) -> tuple[dict[str, Shape], dict[str, str]]:
@@ -105,7 +121,7 @@ def _prove(offers: Sequence[Offer], entries: list[Entry]) -> tuple[dict[str, Sha
             if aliases.setdefault(name, owner) != owner:
                 raise LayoutError(f"{name} is tied to {owner} on rank {rank} but to {aliases[name]} on an earlier rank")
     if not shapes:
-        raise LayoutError("there is nothing to publish: no rank has a floating-point tensor")
+        raise LayoutError("there is nothing to publish: no rank has a tensor with any values")
     by_name: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_name[entry.name].append(entry)

@@ -99,6 +99,8 @@ class Layout:
     aliases: dict[str, str] = field(default_factory=dict)
     """Tied names, each with the name that owns its boxes."""
     origins: dict[str, Origin] = field(default_factory=dict)
+    empties: dict[str, tuple[Shape, torch.dtype]] = field(default_factory=dict)
+    """The tensors that have no elements, and so appear in no other field."""
 
     @property
     def untraced(self) -> dict[str, Origin]:
@@ -132,14 +134,16 @@ def lay_out(
     """
     layout, owners = Layout(), dict[object, str]()
     for name, tensor in export:
-        if not tensor.numel():
-            continue
-        if name in layout.shapes:
+        if name in layout.shapes or name in layout.empties:
             raise LayoutError(f"the export gives {name} twice")
         origin = tensor.origin if isinstance(tensor, Traced) else Origin((), frozenset(), "a tensor made by the export")
-        shape = layout.shapes[name] = tuple(tensor.shape)
-        layout.origins[name] = origin
+        shape = tuple(tensor.shape)
         dtype = wire_dtype(tensor.dtype, origin.inputs) if tensor.is_floating_point() else tensor.dtype
+        if not tensor.numel():
+            layout.empties[name] = (shape, dtype)
+            continue
+        layout.shapes[name] = shape
+        layout.origins[name] = origin
         pieces = [Piece.of(EXPORTED + name, Box.whole(shape))] if origin.untraced else join(origin.pieces)
         owner = owners.setdefault((shape, dtype, *pieces), name) if pieces else name
         if owner == name:
