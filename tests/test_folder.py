@@ -16,8 +16,8 @@ from test_rollouts import new_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mx_plugins import ConfigError, MxError
-from mx_plugins.subscribe import folder as folder_module
-from mx_plugins.subscribe.folder import INDEX, Folder
+from mx_plugins.checkpoint import folder as folder_module
+from mx_plugins.checkpoint.folder import INDEX, Folder
 from mx_plugins.testing.tiny import TinyJob
 
 

@@ -2,22 +2,30 @@
 
 import math
 import signal
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
+from mx_plugins.arguments import MinStep, clean
 from mx_plugins.cli.options import Model, ServerUrl
 from mx_plugins.errors import ConfigError
 from mx_plugins.protocol.timing import Deadline
 
 if TYPE_CHECKING:
+    import torch
+
+    from mx_plugins.checkpoint.folder import Written
     from mx_plugins.subscribe.receiver import Received
     from mx_plugins.subscribe.sources import Sources
+
+_FileGb = Annotated[float, msgspec.Meta(ge=0, le=1e4)]
 
 
 def pull(
@@ -33,33 +41,42 @@ def pull(
     server_url: ServerUrl = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for a version, and then for each file.")] = 300.0,
 ) -> None:
-    """Write a model's newest version as a safetensors folder, replacing the folder in one step."""
-    from mx_plugins.subscribe.assets import Assets
-    from mx_plugins.subscribe.folder import Folder
+    """Write a model's newest version as a safetensors folder, replacing the old one in one step."""
+    from mx_plugins.checkpoint.assets import Assets
+    from mx_plugins.checkpoint.contents import Contents
+    from mx_plugins.checkpoint.folder import Folder
     from mx_plugins.subscribe.receiver import Receiver
 
     if follow and not (min_step is None and version_id is None):
         raise ConfigError("--follow takes every newer version, so it cannot go with --min-step or --version-id")
+    min_step = clean("--min-step", min_step, MinStep | None)
+    file_bytes = int(clean("--max-file-gb", max_file_gb, _FileGb) * 1e9)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console(stderr=True)
 
-    def write(sources: "Sources") -> dict[str, Any]:
+    def write(sources: "Sources") -> "Written":
+        def read(names: tuple[str, ...]) -> Mapping[str, "torch.Tensor"]:
+            plan, tensors = receiver.puller.fetch(sources, names)
+            plan.install()
+            return tensors
+
+        catalog = receiver.puller.catalog(sources)
+        contents = Contents(catalog.kinds, {name: catalog.identity(name) for name in catalog.kinds})
         columns = SpinnerColumn(), "{task.description}", BarColumn(), DownloadColumn(), TimeElapsedColumn()
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Writing", total=None)
-            return target.write(
-                receiver.puller, sources, lambda done, total: bar.update(task, completed=done, total=total)
-            )
+            return target.write(contents, read, lambda done, total: bar.update(task, completed=done, total=total))
 
-    def commit(received: "Received[dict[str, Any]]") -> None:
-        offer, index, seconds = received
-        target.commit(index, offer)
-        offer, size = receiver.watcher.installed(offer), decimal(index["metadata"]["total_size"])
+    def commit(received: "Received[Written]") -> None:
+        offer, written, seconds = received
+        target.commit(written, offer.version_id, offer.step)
+        offer = receiver.watcher.installed(offer)
+        size = decimal(written.nbytes)
         print(f"{folder} is at step {offer.step} ({offer.version_id}): {size} in {seconds:.2f} s", flush=True)
 
     with (
         closing(Receiver(model, server_url, timeout)) as receiver,
-        Folder(folder, Assets(assets) if assets else None, int(max_file_gb * 1e9)) as target,
+        Folder(folder, Assets(assets) if assets else None, file_bytes) as target,
     ):
         if not follow:
             return commit(receiver.one(write, Deadline(receiver.timeout), min_step, version_id))

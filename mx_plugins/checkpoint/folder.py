@@ -9,25 +9,32 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from mx_plugins.checkpoint.assets import Assets
+from mx_plugins.checkpoint.contents import Contents
 from mx_plugins.errors import ConfigError, MxError, PullError, listing
-from mx_plugins.subscribe.assets import Assets
-from mx_plugins.subscribe.catalog import Catalog
-from mx_plugins.subscribe.puller import Puller
-from mx_plugins.subscribe.sources import Sources
-from mx_plugins.subscribe.watcher import Offer
 
 INDEX = "model.safetensors.index.json"
 MARK = "mx_plugins"
 """The key in the index's metadata that holds the version's id and step."""
+
+Read = Callable[[tuple[str, ...]], Mapping[str, torch.Tensor]]
+
+
+class Written(NamedTuple):
+    """A version that is written, and is not in the folder yet."""
+
+    weight_map: dict[str, str]
+    nbytes: int
 
 
 class Folder:
@@ -69,13 +76,12 @@ class Folder:
             raise ConfigError(f"{self.path} has weights that mx-plugins pull did not write: {listing(sorted(others))}")
         return own
 
-    def write(self, puller: Puller, sources: Sources, progress: Callable[[int, int], None]) -> dict[str, Any]:
+    def write(self, contents: Contents, read: Read, progress: Callable[[int, int], None]) -> Written:
         """Write a version beside the folder, a file at a time. Returns what `commit` takes."""
-        catalog = puller.catalog(sources)
         if self._assets:
-            self._assets.check(kind.shape for kind in catalog.kinds.values())
-        files = list(self._divide(catalog))
-        total, done = sum(catalog.kinds[name].nbytes for names in files for name in names), 0
+            self._assets.check(shape for shape, _ in contents.tensors.values())
+        files = list(self._divide(contents))
+        total, done = sum(contents.nbytes(name) for names in files for name in names), 0
         # With new names each time, a loader that is overtaken by a swap misses a file, and cannot mix two versions.
         tag, weight_map = uuid.uuid4().hex[:8], dict[str, str]()
         with self._writing():
@@ -83,39 +89,39 @@ class Folder:
             self._partial.mkdir()
             for number, names in enumerate(files, 1):
                 progress(done, total)
-                plan, tensors = puller.fetch(sources, names)
-                plan.install()
+                tensors = read(names)
                 file = self._partial / f"model-{tag}-{number:05}-of-{len(files):05}.safetensors"
                 save_file(dict(tensors), file, {"format": "pt"})
                 file.chmod(self._partial.stat().st_mode & 0o666)  # As the umask says, where safetensors ignores it.
                 weight_map |= dict.fromkeys(names, file.name)
                 done += sum(tensor.nbytes for tensor in tensors.values())
-                del plan, tensors
+                del tensors
             if self._assets:
-                quantised = any(kind.dtype.itemsize == 1 for kind in catalog.kinds.values())
+                quantised = any(dtype.itemsize == 1 for _, dtype in contents.tensors.values())
                 self._assets.copy(self._partial, quantised=quantised)
         progress(done, total)
-        return {"metadata": {"total_size": total}, "weight_map": weight_map}
+        return Written(weight_map, total)
 
-    def _divide(self, catalog: Catalog) -> Iterator[tuple[str, ...]]:
+    def _divide(self, contents: Contents) -> Iterator[tuple[str, ...]]:
         """Each file's names. Tied names go to different files, since one file cannot hold a tensor twice."""
-        if "__metadata__" in catalog.kinds:
+        if "__metadata__" in contents.tensors:
             raise PullError("safetensors cannot hold a tensor named __metadata__")
-        identities = {name: catalog.identity(name) for name in catalog.kinds}
+        identities = dict(contents.identities)
         head = identities.get("lm_head.weight", b"")
         if list(identities.values()).count(head) > 1 and not (self._assets and self._assets.unties_head):
             del identities["lm_head.weight"]
-        names, size = dict[bytes, str](), 0
+        names, size = dict[Hashable, str](), 0
         for name, identity in identities.items():
-            if names and (size + catalog.kinds[name].nbytes > self._file_bytes or identity in names):
+            if names and (size + contents.nbytes(name) > self._file_bytes or identity in names):
                 yield tuple(names.values())
                 names, size = {}, 0
-            names[identity], size = name, size + catalog.kinds[name].nbytes
+            names[identity], size = name, size + contents.nbytes(name)
         yield tuple(names.values())
 
-    def commit(self, index: dict[str, Any], offer: Offer) -> None:
+    def commit(self, written: Written, version_id: str, step: int | None) -> None:
         """Put what was written in the folder's place. Other files that the folder had are kept."""
-        index["metadata"][MARK] = {"version_id": offer.version_id, "step": offer.step}
+        metadata = {"total_size": written.nbytes, MARK: {"version_id": version_id, "step": step}}
+        index: dict[str, Any] = {"metadata": metadata, "weight_map": written.weight_map}
         with self._writing():
             replaced = self._own_files()  # Before the index exists, or `_discard` would add to a stranger's folder.
             (self._partial / INDEX).write_text(json.dumps(index, indent=2))
