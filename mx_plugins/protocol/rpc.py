@@ -3,8 +3,9 @@
 import hmac
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
@@ -83,15 +84,37 @@ class Client:
     def call(self, method: str, timeout: float, *, wait_for_peer: bool = False, **fields: object) -> Any:
         """Send a request with these fields and return the reply."""
         request, send = self._methods[method]
-        message, header = request(**fields), self._token and self._token.header()
+        message = request(**fields)
+        with self._explaining(method, wait_for_peer):
+            reply = send(message, timeout=timeout, wait_for_ready=wait_for_peer, metadata=self._metadata())
+        self._admitted = True
+        return reply
+
+    def start(self, method: str, timeout: float, **fields: object) -> "Call":
+        """Send a request, and return without waiting for the reply."""
+        request, send = self._methods[method]
+        message = request(**fields)
+        with self._explaining(method):
+            future = send.future(message, timeout=timeout, metadata=self._metadata())
+        return Call(future, self._explaining(method))
+
+    def _metadata(self) -> list[tuple[str, str]] | None:
+        header = self._token and self._token.header()
+        return [("authorization", header)] if header else None
+
+    @contextmanager
+    def _explaining(self, method: str, wait_for_peer: bool = False) -> Iterator[None]:
+        """Turns gRPC's errors into ours."""
         try:
-            metadata = [("authorization", header)] if header else None
-            reply = send(message, timeout=timeout, wait_for_ready=wait_for_peer, metadata=metadata)
-            self._admitted = True
-            return reply
+            yield
+            return
         except grpc.RpcError as error:
             code, details = error.code(), error.details()
             self._admitted |= code is Code.NOT_FOUND
+        except grpc.FutureCancelledError:
+            code, details = Code.CANCELLED, "the call was cancelled"
+        except ConfigError:
+            raise
         except ValueError as error:  # Another thread has closed the channel.
             code, details = Code.CANCELLED, error
         problem = f"{method} to {self._title} at {self.address} failed with {code.name}: {details}"
@@ -100,11 +123,27 @@ class Client:
         elif self._token and code in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED):
             problem += f". {self._token.advice()}"
             if not self._admitted:  # Later, it may only be that the token is being rotated.
-                raise ConfigError(problem)
-        raise RpcError(code, problem)
+                raise ConfigError(problem) from None
+        raise RpcError(code, problem) from None
 
     def close(self) -> None:
         self._channel.close()
+
+
+class Call:
+    """A request that is under way. Any thread may cancel it."""
+
+    def __init__(self, future: grpc.Future, explaining: AbstractContextManager[None]) -> None:
+        self._future = future
+        self._explaining = explaining
+
+    def result(self) -> Any:
+        """Wait for the reply. Call it once."""
+        with self._explaining:
+            return self._future.result()
+
+    def cancel(self) -> None:
+        self._future.cancel()
 
 
 class _ThreadPerCall(Executor):

@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmx_plugins/protocol/run.proto\x12\x0emx_plugins.run\"I\n\x06Reader\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tfollowing\x18\x02 \x01(\x08\x12\x11\n\tinstalled\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"\xa4\x01\n\x0bNextRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12&\n\x06reader\x18\x02 \x01(\x0b\x32\x16.mx_plugins.run.Reader\x12\x15\n\x08min_step\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x0cwait_seconds\x18\x05 \x01(\x01\x12\x14\n\x0chold_seconds\x18\x06 \x01(\x01\x12\r\n\x05newer\x18\x07 \x01(\x08\x42\x0b\n\t_min_step\"U\n\tNextReply\x12\x17\n\x0ftrainer_seconds\x18\x02 \x01(\x01\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12\x12\n\nversion_id\x18\x04 \x01(\t\x12\x0c\n\x04step\x18\x05 \x01(\x03\"m\n\rVersionStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\x12\r\n\x05state\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x0f\n\x07held_by\x18\x06 \x03(\t\"p\n\x0cReaderStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tfollowing\x18\x02 \x01(\x08\x12\x11\n\x04step\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0esilent_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\tB\x07\n\x05_step\"\xe0\x02\n\x0bStatusReply\x12-\n\x06newest\x18\x01 \x01(\x0b\x32\x1d.mx_plugins.run.VersionStatus\x12/\n\x08versions\x18\x02 \x03(\x0b\x32\x1d.mx_plugins.run.VersionStatus\x12-\n\x07readers\x18\x03 \x03(\x0b\x32\x1c.mx_plugins.run.ReaderStatus\x12\x35\n\x05slots\x18\x04 \x03(\x0b\x32&.mx_plugins.run.StatusReply.SlotsEntry\x12\r\n\x05skips\x18\x05 \x01(\x04\x12\x11\n\tlast_skip\x18\x06 \x01(\t\x12\x10\n\x08\x66\x61ilures\x18\x07 \x01(\x04\x12\x14\n\x0clast_failure\x18\x08 \x01(\t\x12\x13\n\x0bwaiting_for\x18\t \x01(\t\x1a,\n\nSlotsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"]\n\rReportRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12&\n\x06reader\x18\x02 \x01(\x0b\x32\x16.mx_plugins.run.Reader\x12\x14\n\x0crelease_hold\x18\x03 \x01(\x08\"8\n\x0bReportReply\x12\r\n\x05\x65nded\x18\x01 \x01(\x08\x12\x11\n\x04step\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_step\"L\n\rSettleRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x0c\n\x04lost\x18\x04 \x01(\x08\"U\n\x0eOutcomeRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05\x66reed\x18\x03 \x01(\x08\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\".\n\x0cOutcomeReply\x12\x0f\n\x07reached\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\x1f\n\rStatusRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"#\n\rServesRequest\x12\x12\n\nversion_id\x18\x01 \x01(\t\"\x07\n\x05\x45mpty2\xe1\x02\n\nRunService\x12>\n\x04Next\x12\x1b.mx_plugins.run.NextRequest\x1a\x19.mx_plugins.run.NextReply\x12\x44\n\x06Report\x12\x1d.mx_plugins.run.ReportRequest\x1a\x1b.mx_plugins.run.ReportReply\x12>\n\x06Settle\x12\x1d.mx_plugins.run.SettleRequest\x1a\x15.mx_plugins.run.Empty\x12G\n\x07Outcome\x12\x1e.mx_plugins.run.OutcomeRequest\x1a\x1c.mx_plugins.run.OutcomeReply\x12\x44\n\x06Status\x12\x1d.mx_plugins.run.StatusRequest\x1a\x1b.mx_plugins.run.StatusReply2M\n\x0bSlotService\x12>\n\x06Serves\x12\x1d.mx_plugins.run.ServesRequest\x1a\x15.mx_plugins.run.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmx_plugins/protocol/run.proto\x12\x0emx_plugins.run\"I\n\x06Reader\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tfollowing\x18\x02 \x01(\x08\x12\x11\n\tinstalled\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"\xa4\x01\n\x0bNextRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12&\n\x06reader\x18\x02 \x01(\x0b\x32\x16.mx_plugins.run.Reader\x12\x15\n\x08min_step\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x0cwait_seconds\x18\x05 \x01(\x01\x12\x14\n\x0chold_seconds\x18\x06 \x01(\x01\x12\r\n\x05newer\x18\x07 \x01(\x08\x42\x0b\n\t_min_step\"t\n\tNextReply\x12\x17\n\x0ftrainer_seconds\x18\x02 \x01(\x01\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12\x12\n\nversion_id\x18\x04 \x01(\t\x12\x0c\n\x04step\x18\x05 \x01(\x03\x12\x0e\n\x06shards\x18\x06 \x01(\x0c\x12\r\n\x05slots\x18\x07 \x03(\t\"m\n\rVersionStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\x12\r\n\x05state\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x0f\n\x07held_by\x18\x06 \x03(\t\"p\n\x0cReaderStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tfollowing\x18\x02 \x01(\x08\x12\x11\n\x04step\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0esilent_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\tB\x07\n\x05_step\"\xe0\x02\n\x0bStatusReply\x12-\n\x06newest\x18\x01 \x01(\x0b\x32\x1d.mx_plugins.run.VersionStatus\x12/\n\x08versions\x18\x02 \x03(\x0b\x32\x1d.mx_plugins.run.VersionStatus\x12-\n\x07readers\x18\x03 \x03(\x0b\x32\x1c.mx_plugins.run.ReaderStatus\x12\x35\n\x05slots\x18\x04 \x03(\x0b\x32&.mx_plugins.run.StatusReply.SlotsEntry\x12\r\n\x05skips\x18\x05 \x01(\x04\x12\x11\n\tlast_skip\x18\x06 \x01(\t\x12\x10\n\x08\x66\x61ilures\x18\x07 \x01(\x04\x12\x14\n\x0clast_failure\x18\x08 \x01(\t\x12\x13\n\x0bwaiting_for\x18\t \x01(\t\x1a,\n\nSlotsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"]\n\rReportRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12&\n\x06reader\x18\x02 \x01(\x0b\x32\x16.mx_plugins.run.Reader\x12\x14\n\x0crelease_hold\x18\x03 \x01(\x08\"8\n\x0bReportReply\x12\r\n\x05\x65nded\x18\x01 \x01(\x08\x12\x11\n\x04step\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_step\"L\n\rSettleRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x0c\n\x04lost\x18\x04 \x01(\x08\"U\n\x0eOutcomeRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05\x66reed\x18\x03 \x01(\x08\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\".\n\x0cOutcomeReply\x12\x0f\n\x07reached\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\x1f\n\rStatusRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"#\n\rServesRequest\x12\x12\n\nversion_id\x18\x01 \x01(\t\"I\n\x0bServesReply\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06number\x18\x03 \x01(\x04\x42\x07\n\x05_step\"\x07\n\x05\x45mpty2\xe1\x02\n\nRunService\x12>\n\x04Next\x12\x1b.mx_plugins.run.NextRequest\x1a\x19.mx_plugins.run.NextReply\x12\x44\n\x06Report\x12\x1d.mx_plugins.run.ReportRequest\x1a\x1b.mx_plugins.run.ReportReply\x12>\n\x06Settle\x12\x1d.mx_plugins.run.SettleRequest\x1a\x15.mx_plugins.run.Empty\x12G\n\x07Outcome\x12\x1e.mx_plugins.run.OutcomeRequest\x1a\x1c.mx_plugins.run.OutcomeReply\x12\x44\n\x06Status\x12\x1d.mx_plugins.run.StatusRequest\x1a\x1b.mx_plugins.run.StatusReply2S\n\x0bSlotService\x12\x44\n\x06Serves\x12\x1d.mx_plugins.run.ServesRequest\x1a\x1b.mx_plugins.run.ServesReplyb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mx_plugins.protocol.run_pb2', globals())
@@ -27,33 +27,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _NEXTREQUEST._serialized_start=125
   _NEXTREQUEST._serialized_end=289
   _NEXTREPLY._serialized_start=291
-  _NEXTREPLY._serialized_end=376
-  _VERSIONSTATUS._serialized_start=378
-  _VERSIONSTATUS._serialized_end=487
-  _READERSTATUS._serialized_start=489
-  _READERSTATUS._serialized_end=601
-  _STATUSREPLY._serialized_start=604
-  _STATUSREPLY._serialized_end=956
-  _STATUSREPLY_SLOTSENTRY._serialized_start=912
-  _STATUSREPLY_SLOTSENTRY._serialized_end=956
-  _REPORTREQUEST._serialized_start=958
-  _REPORTREQUEST._serialized_end=1051
-  _REPORTREPLY._serialized_start=1053
-  _REPORTREPLY._serialized_end=1109
-  _SETTLEREQUEST._serialized_start=1111
-  _SETTLEREQUEST._serialized_end=1187
-  _OUTCOMEREQUEST._serialized_start=1189
-  _OUTCOMEREQUEST._serialized_end=1274
-  _OUTCOMEREPLY._serialized_start=1276
-  _OUTCOMEREPLY._serialized_end=1322
-  _STATUSREQUEST._serialized_start=1324
-  _STATUSREQUEST._serialized_end=1355
-  _SERVESREQUEST._serialized_start=1357
-  _SERVESREQUEST._serialized_end=1392
-  _EMPTY._serialized_start=1394
-  _EMPTY._serialized_end=1401
-  _RUNSERVICE._serialized_start=1404
-  _RUNSERVICE._serialized_end=1757
-  _SLOTSERVICE._serialized_start=1759
-  _SLOTSERVICE._serialized_end=1836
+  _NEXTREPLY._serialized_end=407
+  _VERSIONSTATUS._serialized_start=409
+  _VERSIONSTATUS._serialized_end=518
+  _READERSTATUS._serialized_start=520
+  _READERSTATUS._serialized_end=632
+  _STATUSREPLY._serialized_start=635
+  _STATUSREPLY._serialized_end=987
+  _STATUSREPLY_SLOTSENTRY._serialized_start=943
+  _STATUSREPLY_SLOTSENTRY._serialized_end=987
+  _REPORTREQUEST._serialized_start=989
+  _REPORTREQUEST._serialized_end=1082
+  _REPORTREPLY._serialized_start=1084
+  _REPORTREPLY._serialized_end=1140
+  _SETTLEREQUEST._serialized_start=1142
+  _SETTLEREQUEST._serialized_end=1218
+  _OUTCOMEREQUEST._serialized_start=1220
+  _OUTCOMEREQUEST._serialized_end=1305
+  _OUTCOMEREPLY._serialized_start=1307
+  _OUTCOMEREPLY._serialized_end=1353
+  _STATUSREQUEST._serialized_start=1355
+  _STATUSREQUEST._serialized_end=1386
+  _SERVESREQUEST._serialized_start=1388
+  _SERVESREQUEST._serialized_end=1423
+  _SERVESREPLY._serialized_start=1425
+  _SERVESREPLY._serialized_end=1498
+  _EMPTY._serialized_start=1500
+  _EMPTY._serialized_end=1507
+  _RUNSERVICE._serialized_start=1510
+  _RUNSERVICE._serialized_end=1863
+  _SLOTSERVICE._serialized_start=1865
+  _SLOTSERVICE._serialized_end=1948
 # @@protoc_insertion_point(module_scope)

@@ -10,16 +10,20 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class NextReply(_message.Message):
-    __slots__ = ["ended", "step", "trainer_seconds", "version_id"]
+    __slots__ = ["ended", "shards", "slots", "step", "trainer_seconds", "version_id"]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TRAINER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     VERSION_ID_FIELD_NUMBER: _ClassVar[int]
     ended: bool
+    shards: bytes
+    slots: _containers.RepeatedScalarFieldContainer[str]
     step: int
     trainer_seconds: float
     version_id: str
-    def __init__(self, trainer_seconds: _Optional[float] = ..., ended: bool = ..., version_id: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
+    def __init__(self, trainer_seconds: _Optional[float] = ..., ended: bool = ..., version_id: _Optional[str] = ..., step: _Optional[int] = ..., shards: _Optional[bytes] = ..., slots: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class NextRequest(_message.Message):
     __slots__ = ["hold_seconds", "min_step", "newer", "reader", "run_id", "wait_seconds"]
@@ -100,6 +104,16 @@ class ReportRequest(_message.Message):
     release_hold: bool
     run_id: str
     def __init__(self, run_id: _Optional[str] = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., release_hold: bool = ...) -> None: ...
+
+class ServesReply(_message.Message):
+    __slots__ = ["number", "run_id", "step"]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    run_id: str
+    step: int
+    def __init__(self, run_id: _Optional[str] = ..., step: _Optional[int] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ServesRequest(_message.Message):
     __slots__ = ["version_id"]

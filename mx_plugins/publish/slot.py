@@ -90,10 +90,10 @@ class Slot:
                 return self._manifests[buffer]
         raise RpcError(Code.NOT_FOUND, f"this rank does not serve that slot of {request.version_id!r}")
 
-    def Serves(self, request: run_pb2.ServesRequest) -> run_pb2.Empty:
+    def Serves(self, request: run_pb2.ServesRequest) -> run_pb2.ServesReply:
         if request.version_id not in list(self._versions.values()):
             raise RpcError(Code.NOT_FOUND, f"this rank does not serve {request.version_id!r}")
-        return run_pb2.Empty()
+        return run_pb2.ServesReply()
 
     def tidy(self) -> None:
         """Delete the shard record that the last offer replaced. Nobody waits for this, so it comes last."""
