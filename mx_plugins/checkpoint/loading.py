@@ -28,6 +28,11 @@ class Loaded(NamedTuple):
     def unchanged(cls, name: str, shape: Shape) -> "Loaded":
         return cls(tuple(shape), Origin([Piece.of(name, Box.whole(shape))], frozenset([name])))
 
+    def same_as(self, described: Described) -> str | None:
+        """The name of the checkpoint's tensor that this weight simply is, if there is one."""
+        name = min(self.origin.inputs)
+        return name if self == Loaded.unchanged(name, described[name][0]) else None
+
     @property
     def only_moves_values(self) -> bool:
         """Whether each element is one of the checkpoint's, with nothing computed."""
@@ -43,20 +48,22 @@ class Loading:
     """For each weight that would be left as it is, or given another shape, a sentence that says why."""
 
 
-def trace_loading(model: Any, described: Described) -> Loading:
+def trace_loading(model: Any, described: Described, state: Mapping[str, Any] | None = None) -> Loading:
     """Match a checkpoint's tensors to the weights of a transformers model.
 
     Args:
         model: It has no wrappers and may be on the meta device. It is not changed.
         described: The checkpoint.
+        state: Its state dict, in which tied weights are one object. By default the model is asked.
     """
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    state = model.state_dict(keep_vars=True)
+    state = model.state_dict(keep_vars=True) if state is None else state
     attempts = []
     # The second list is what this model was loaded with, which holds the user's `key_mapping`.
     for transforms in (get_model_conversion_mapping(model), getattr(model, "_weight_conversions", None) or []):
         weights, failures = _convert(model, state, described, deepcopy(transforms))
+        _share_tied(model, state, weights)
         attempts.append(Loading(weights, _problems(model, state, described, weights, failures)))
         if not attempts[-1].problems:
             return attempts[-1]
@@ -106,7 +113,7 @@ def _convert(
 def _destinations(
     model: Any, state: Mapping[str, Any], described: Described, transforms: Sequence[Any]
 ) -> Iterator[tuple[str, str, Any, str | None]]:
-    """Each name that the model has a use for: the weight that it goes to, and by which converter and pattern, if any."""
+    """Each name that the model has a use for, with the weight that it goes to, and its converter and pattern."""
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -118,6 +125,20 @@ def _destinations(
             yield name, key, by_pattern.get(pattern), pattern
         elif name in state:
             yield name, name, None, None
+
+
+def _share_tied(model: Any, state: Mapping[str, Any], weights: dict[str, Loaded]) -> None:
+    """Fill the weights that the config ties, but that have come apart here, from whichever the checkpoint has."""
+    groups = defaultdict(list)
+    for key, source in getattr(model, "all_tied_weights_keys", {}).items():
+        groups[source].append(key)
+    for source, keys in groups.items():
+        tied = [key for key in (source, *keys) if key in state]
+        given = [key for key in tied if key in weights]
+        filled = {id(state[key]) for key in given}
+        for key in tied:
+            if given and id(state[key]) not in filled:
+                weights[key] = weights[given[0]]
 
 
 def _problems(

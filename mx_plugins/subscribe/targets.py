@@ -1,21 +1,24 @@
 """Whatever `into=` is given, as a list of Slices."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.distributed.tensor import DTensor
 
+from mx_plugins.checkpoint.fillable import check_dense, open_dict, open_module
+from mx_plugins.checkpoint.loading import Described, Loaded
+from mx_plugins.checkpoint.matching import match
+from mx_plugins.checkpoint.unwrap import Unwrapped
 from mx_plugins.errors import LayoutError, suggestion
-from mx_plugins.layout.box import Box, Shape
+from mx_plugins.layout.box import Box
 from mx_plugins.layout.overlap import overlapping_pairs, overlaps_itself
-from mx_plugins.layout.shards import fingerprint, held_boxes, is_plain, local_tensor
-from mx_plugins.layout.state_dict import read_state, tied_keys
+from mx_plugins.layout.scatter import scatter, within
+from mx_plugins.layout.shards import fingerprint, held_boxes, local_tensor
 
-Described = Mapping[str, tuple[Shape, torch.dtype]]
-"""The shape and dtype of each of a version's tensors."""
+__all__ = ["Described", "Slice", "Target", "Targets"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +38,11 @@ class Slice:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise LayoutError(f"a Slice's name must be a string, not a {type(self.name).__name__}")
-        if not is_plain(self.tensor):
+        if not isinstance(self.tensor, torch.Tensor) or isinstance(self.tensor, DTensor):
             raise LayoutError(
                 f"the Slice of {self.name} needs a plain tensor to fill, not a {type(self.tensor).__name__}"
             )
+        check_dense(self.name, self.tensor)
         try:
             offset = tuple(map(operator.index, self.offset))
         except TypeError:
@@ -56,31 +60,36 @@ class Slice:
 Target = torch.nn.Module | Mapping[str, torch.Tensor] | Sequence[Slice]
 
 
+class _Destination(NamedTuple):
+    """One of the caller's tensors: its name in messages, this rank's memory of it, and the Slices that tile that."""
+
+    label: str
+    memory: torch.Tensor
+    slices: list[Slice]
+
+
 class Targets:
     """What `into=` shows at this moment. One is made at every pull, so the costly work waits for `slices`."""
 
     def __init__(self, into: Target) -> None:
         self._into = into
-        self._given: list[Slice] | None = None
+        self._found = _open(into)
         self.tensors: Mapping[str, torch.Tensor]
         """The caller's tensors by name. Of several Slices of one name, the last."""
         self.key: list[object]
         """Equal only for the same memory, shown in the same way."""
-        if isinstance(into, Sequence) and all(isinstance(each, Slice) for each in into):
-            self._given = list(into)
-            self.tensors = {each.name: each.tensor for each in into}
-            self.key = [(each.name, each.offset) for each in into]
-            self.key += fingerprint({str(number): each.tensor for number, each in enumerate(into)})
-        elif isinstance(into, torch.nn.Module | Mapping):
-            self.tensors = {name: each for name, each in read_state(into).items() if isinstance(each, torch.Tensor)}
-            self.key = fingerprint(self.tensors)
+        if isinstance(self._found, Unwrapped):
+            self.tensors = self._found.tensors
+            self.key = [type(self._found.model), self._found.flat, *fingerprint(self.tensors)]
         else:
-            raise LayoutError(f"into= takes a module, a state dict or a list of Slices, not a {type(into).__name__}")
+            self.tensors = {each.name: each.tensor for each in self._found}
+            self.key = [(each.name, each.offset) for each in self._found]
+            self.key += fingerprint({str(number): each.tensor for number, each in enumerate(self._found)})
         if not self.tensors:
             raise LayoutError("into= holds no tensor to fill")
 
     def moved(self) -> bool:
-        """Whether `into` shows other memory now than when this was made."""
+        """Whether `into` shows other memory now than when this was made. It is checked and made ready again, too."""
         return Targets(self._into).key != self.key
 
     def slices(self, described: Described, ties: Mapping[str, str]) -> list[Slice]:
@@ -90,70 +99,71 @@ class Targets:
             described: The shape and dtype of each of the version's tensors.
             ties: For each of those names, the first name that has the same bytes.
         """
-        wanted = self._given
-        if wanted is None:
-            wanted = [
-                part for name, tensor in self._named(described).items() for part in _held(name, tensor, described)
+        if isinstance(self._found, Unwrapped):
+            weights = match(self._found, described)
+            destinations = [
+                _destination(self._found, key, weights[key], described) for key in self.tensors if key in weights
             ]
-        slices = [Slice(each.name, each.offset, local_tensor(each.name, each.tensor).detach()) for each in wanted]
-        slices = [each for each in slices if each.tensor.numel()]
-        for each in slices:
-            _check_fit(each, described)
-        return _without_twins(slices, ties)
+        else:
+            destinations = list(map(_as_given, self._found))
+        destinations = [each for each in destinations if each.memory.numel()]
+        for destination in destinations:
+            if overlaps_itself(destination.memory):
+                raise LayoutError(
+                    f"{destination.label} is an expanded view, whose elements share memory, and cannot be filled"
+                )
+            for part in destination.slices:
+                _check_fit(part, described)
+        return [part for destination in _without_twins(destinations, ties) for part in destination.slices]
 
     def named_as_in(self, catalog: Any) -> Mapping[str, torch.Tensor]:
-        return self._named(catalog.kinds)
-
-    def _named(self, described: Described) -> Mapping[str, torch.Tensor]:
-        tensors, model = self.tensors, self._into
-        if isinstance(model, torch.nn.Module):
-            _check_shared(tensors, [*model.parameters(), *model.buffers()], "the module's state dict")
-        # torch.compile puts its wrapper's attribute into the names.
-        tensors = {
-            name if name in described else name.replace("_orig_mod.", ""): each for name, each in tensors.items()
-        }
-        if not (absent := tensors.keys() - described.keys()):
-            return tensors
-        # A checkpoint may list only one of a set of tied names.
-        owners = tied_keys(dict(sorted(tensors.items(), key=lambda item: item[0] in absent)))
-        named = {name: tensor for name, tensor in tensors.items() if name not in absent}
-        others = {name: tensors[name] for name in absent if owners[name] == name}
-        if others and hasattr(model, "save_pretrained"):
-            views = _checkpoint_views(model, others)
-            _check_shared(views, list(others.values()), "transformers' conversion to checkpoint names")
-            return named | views
-        return named | others
+        weights = match(self._found, catalog.kinds)
+        if all(len(each.origin.pieces) == 1 and each.origin.inputs == {key} for key, each in weights.items()):
+            return {key: self.tensors[key] for key in weights}
+        return {each.name: each.tensor for each in self.slices(catalog.kinds, dict.fromkeys(catalog.kinds, ""))}
 
 
-def _check_shared(views: Mapping[str, torch.Tensor], own: Sequence[torch.Tensor], maker: str) -> None:
-    identities = set(map(id, own))
-    if others := {name: tensor for name, tensor in views.items() if id(tensor) not in identities}:
-        storages = {local_tensor("the target", tensor).untyped_storage() for tensor in own}
-        for name, tensor in others.items():
-            if local_tensor(name, tensor).untyped_storage() not in storages:
-                raise LayoutError(f"{maker} gives a copy of {name}, so filling it would change nothing")
+def _open(into: object) -> Unwrapped | list[Slice]:
+    if isinstance(into, torch.nn.Module):
+        return open_module(into)
+    if isinstance(into, Mapping):
+        return open_dict(into)
+    kind = type(into).__name__
+    if isinstance(into, list | tuple):
+        others = [each for each in into if not isinstance(each, Slice)]
+        if not others:
+            return list(into)
+        kind += f" that holds a {type(others[0]).__name__}"
+    raise LayoutError(f"into= takes a module, a state dict or a list of Slices, not a {kind}")
 
 
-class _KeepViews(TorchFunctionMode):
-    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function is torch.Tensor.contiguous else function(*args, **kwargs or {})
+def _memory(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    return local_tensor(name, tensor).detach().as_subclass(torch.Tensor)
 
 
-def _checkpoint_views(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """What `save_pretrained` would make of a `transformers` model's tensors, such as fused experts, but as views."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    with _KeepViews():
-        return dict(revert_weight_conversion(model, {name: tensor.detach() for name, tensor in tensors.items()}))
+def _as_given(given: Slice) -> _Destination:
+    memory = _memory(given.name, given.tensor)
+    return _Destination(f"{given.name} at {given.offset}", memory, [Slice(given.name, given.offset, memory)])
 
 
-def _held(name: str, tensor: torch.Tensor, described: Described) -> list[Slice]:
-    """The parts of a whole tensor that this rank holds."""
-    if name in described and described[name][0] != tensor.shape:
-        raise LayoutError(f"{name} has the shape {described[name][0]} in the version but {tuple(tensor.shape)} here")
-    local = local_tensor(name, tensor).detach()
-    whole = Box.whole(local.shape)
-    return [Slice(name, box.offset, local[place.within(whole)]) for box, place in held_boxes(name, tensor)]
+def _destination(found: Unwrapped, key: str, loaded: Loaded, described: Described) -> _Destination:
+    memory = _memory(key, found.tensors[key])
+    if key in found.flat:
+        held = found.flat[key].views(memory)
+    else:
+        whole = Box.whole(memory.shape)
+        held = [(box, memory[place.within(whole)]) for box, place in held_boxes(key, found.tensors[key])]
+    return _Destination(key, memory, [part for box, view in held for part in _cut(loaded, box, view, described)])
+
+
+def _cut(loaded: Loaded, box: Box, view: torch.Tensor, described: Described) -> Iterator[Slice]:
+    """The Slices that fill a view, which holds one box of a weight."""
+    if (name := loaded.same_as(described)) is not None:
+        yield Slice(name, box.offset, view)
+        return
+    for piece in within(loaded.origin.pieces, box):
+        for offset, part in scatter(piece, tuple(described[piece.key][0]), view):
+            yield Slice(piece.key, offset, part)
 
 
 def _check_fit(part: Slice, described: Described) -> None:
@@ -168,8 +178,6 @@ def _check_fit(part: Slice, described: Described) -> None:
         )
     if not _can_hold(part.tensor.dtype, dtype):
         raise LayoutError(f"{name} is {dtype} in the version, which a {part.tensor.dtype} tensor cannot hold")
-    if overlaps_itself(part.tensor):
-        raise LayoutError(f"{name} is an expanded view, whose elements share memory, and cannot be filled")
 
 
 def _can_hold(target: torch.dtype, source: torch.dtype) -> bool:
@@ -178,21 +186,24 @@ def _can_hold(target: torch.dtype, source: torch.dtype) -> bool:
     return not (source.is_complex or source.is_floating_point) or torch.can_cast(source, target)
 
 
-def _without_twins(slices: list[Slice], ties: Mapping[str, str]) -> list[Slice]:
-    """Of Slices that show the same memory and ask for the same bytes, the first. Any other overlap is refused."""
+def _without_twins(destinations: list[_Destination], ties: Mapping[str, str]) -> list[_Destination]:
+    """Of tensors that show the same memory and ask for the same bytes, the first. Any other overlap is refused."""
+
+    def wanted(destination: _Destination) -> list[object]:
+        return [(ties[part.name], part.offset, _view_of(part.tensor)) for part in destination.slices]
+
     twins = set()
-    for earlier, later in overlapping_pairs([each.tensor for each in slices]):
-        first = slices[earlier]
-        second = slices[later]
-        if _view_of(first.tensor) != _view_of(second.tensor) or first.offset != second.offset:
+    for earlier, later in overlapping_pairs([each.memory for each in destinations]):
+        first = destinations[earlier]
+        second = destinations[later]
+        if _view_of(first.memory) != _view_of(second.memory):
             raise LayoutError(
-                f"{second.name} at {second.offset} and {first.name} at {first.offset} overlap in memory here, "
-                "so filling one would spoil the other"
+                f"{second.label} and {first.label} overlap in memory here, so filling one would spoil the other"
             )
-        if ties[first.name] != ties[second.name]:
-            raise LayoutError(f"{second.name} and {first.name} are tied here, but are separate tensors in the version")
+        if wanted(first) != wanted(second):
+            raise LayoutError(f"{second.label} and {first.label} are tied here, but are separate in the version")
         twins.add(later)
-    return [each for number, each in enumerate(slices) if number not in twins]
+    return [each for number, each in enumerate(destinations) if number not in twins]
 
 
 def _view_of(tensor: torch.Tensor) -> object:
