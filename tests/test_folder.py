@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from folders import step_of, stored
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from support import COMMAND, assert_same, cli, publisher, until
@@ -16,8 +17,10 @@ from test_rollouts import new_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mx_plugins import ConfigError, MxError
+from mx_plugins.checkpoint import disk
 from mx_plugins.checkpoint import folder as folder_module
-from mx_plugins.checkpoint.folder import INDEX, Folder
+from mx_plugins.checkpoint.folder import Folder
+from mx_plugins.checkpoint.folder_index import INDEX
 from mx_plugins.testing.tiny import TinyJob
 
 
@@ -37,16 +40,6 @@ def trainer(url, state):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "served models" / "m"
-
-
-def stored(folder):
-    files = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
-    assert files == {file.name for file in folder.glob("*.safetensors")}
-    return {name: tensor for file in files for name, tensor in load_file(folder / file).items()}
-
-
-def step_of(folder):
-    return json.loads((folder / INDEX).read_text())["metadata"]["mx_plugins"]["step"]
 
 
 @pytest.mark.parametrize(("kind", "tied"), [("llama", True), ("llama", False), ("qwen3_moe", True)])
@@ -82,9 +75,7 @@ def test_a_published_checkpoint_comes_back_with_its_assets_from_the_hub(url, smo
 def test_a_later_pull_replaces_the_weights_and_keeps_the_rest(url, trainer, state, out, monkeypatch, exchange):
     if not exchange:
         nfs = SimpleNamespace(renameat2=lambda *_: ctypes.set_errno(errno.EINVAL) * 0 - 1)
-        monkeypatch.setattr(
-            folder_module, "ctypes", SimpleNamespace(CDLL=lambda *_, **__: nfs, get_errno=ctypes.get_errno)
-        )
+        monkeypatch.setattr(disk, "ctypes", SimpleNamespace(CDLL=lambda *_, **__: nfs, get_errno=ctypes.get_errno))
     out.mkdir(parents=True)
     cli("pull", "m", f"{out}/", url=url)
     (out / "notes").mkdir()
