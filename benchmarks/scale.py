@@ -179,7 +179,8 @@ def our_plan(manifests, shapes):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Shard
 
-    from mx_plugins.subscribe import catalog, plan
+    from mx_plugins.subscribe import catalog, landing
+    from mx_plugins.subscribe.targets import Targets
 
     def untouched(nbytes, _=None):
         return torch.frombuffer(
@@ -187,7 +188,7 @@ def our_plan(manifests, shapes):
         )
 
     fake_group(8)
-    mesh, targets, plan.allocate = init_device_mesh("cpu", (8,)), {}, untouched
+    mesh, targets, landing.allocate = init_device_mesh("cpu", (8,)), {}, untouched
     for name, box in wanted_boxes(shapes).items():
         local = untouched(2 * box.numel).view(torch.bfloat16).view(box.shape)
         targets[name] = local if box.shape == shapes[name] else DTensor.from_local(local, mesh, [Shard(0)])
@@ -198,9 +199,10 @@ def our_plan(manifests, shapes):
 
     def parse_and_plan():
         with paused_gc():  # As in a pull.
-            tables = [catalog.Table(manifest.decode(*each)) for each in recorded]
-            made = plan.Plan(catalog.Catalog(tables), targets, direct=False)
-        assert made.bytes_read == needed and list(made.batches(tables))
+            tables = [catalog.SlotTable(manifest.decode(*each)) for each in recorded]
+            found = catalog.Catalog(tables)
+            made = landing.Landing(found, Targets(targets).slices(found.specs, found.ties), direct=False)
+        assert made.bytes_read == needed and made.batches(tables, direct=False)
 
     return measured(parse_and_plan)[1]
 
@@ -233,7 +235,7 @@ def report():
     with (
         RankLauncher("mx_plugins.testing.torchtitan.recipe") as titan,
         RankLauncher("mx_plugins.testing.megatron.built") as megatron,
-        RankLauncher("mx_plugins.testing.modelexpress", "mx_plugins.subscribe.plan") as reader,
+        RankLauncher("mx_plugins.testing.modelexpress", "mx_plugins.subscribe.landing") as reader,
     ):
         for model, ranks, pp, ep in JOBS:
             shapes = None

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from mx_plugins.publish.orchestrator import Orchestrator
     from mx_plugins.publish.publication import Publication
     from mx_plugins.publish.publisher import Publisher
+    from mx_plugins.serving.sync import VllmSync
     from mx_plugins.subscribe.subscriber import Prefetch, Subscriber, Weights
-    from mx_plugins.subscribe.sync import VllmSync
     from mx_plugins.transport.base import Batch, ReadError, Transport
 
 __all__ = [
@@ -46,7 +46,7 @@ _HOMES = {
     "publish.publication": ["Publication"],
     "publish.publisher": ["Publisher"],
     "subscribe.subscriber": ["Prefetch", "Subscriber", "Weights"],
-    "subscribe.sync": ["VllmSync"],
+    "serving.sync": ["VllmSync"],
     "transport.base": ["Batch", "ReadError", "Transport"],
 }
 

@@ -15,7 +15,6 @@ from mx_plugins import ConfigError, PullError, WaitTimeout
 from mx_plugins.protocol import runs
 from mx_plugins.protocol.control import Control
 from mx_plugins.protocol.rpc import Code, RpcError
-from mx_plugins.protocol.timing import Deadline
 from mx_plugins.testing.actors import Reader
 from mx_plugins.transport.memory import Copies
 
@@ -143,8 +142,8 @@ def test_losing_a_rank_during_a_read(plane, spawn, fault, replicas):
 
 def chosen_rank(reader, version_id):
     receiver = reader.subscriber._receiver
-    first = receiver.one(lambda sources: sources.attempt(lambda shards, _: shards[0]), Deadline(5), None, version_id)
-    return int(first.value.worker_id[len("rank")])
+    first = receiver.peek(receiver.request(version_id=version_id, timeout=5), lambda session: session.shards[0])
+    return int(first.worker_id[len("rank")])
 
 
 def test_an_unreachable_control_plane_stops_every_rank_at_the_start(plane, spawn):

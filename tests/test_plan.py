@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_geometry import shapes, tilings
 
+from mx_plugins.layout import read_plan
 from mx_plugins.layout.box import Box
 from mx_plugins.protocol import manifest
-from mx_plugins.subscribe import plan
-from mx_plugins.subscribe.catalog import Catalog, Table
+from mx_plugins.subscribe.catalog import Catalog, SlotTable
+from mx_plugins.subscribe.landing import Landing
+from mx_plugins.subscribe.targets import Slice
 from mx_plugins.transport import memory as memory_module
 
 
@@ -29,7 +31,7 @@ def tables_of(data, wholes, memory):
             manifest.Tensor(name, str(each.dtype), each.itemsize, tuple(each.shape), slot[name.replace("tied", "a")])
             for name, each in wholes.items()
         ]
-        yield Table(manifest.Manifest("mx.reshard.shard_table.v1", "peer", "", b"", tensors, "DRAM"))
+        yield SlotTable(manifest.Manifest("mx.reshard.shard_table.v1", "peer", "", b"", tensors, "DRAM"))
 
 
 @given(st.data(), shapes, shapes | st.just(()), st.booleans(), st.sampled_from([0, 16, 1 << 14]), st.booleans())
@@ -43,12 +45,17 @@ def test_a_plan_fills_any_slices_of_any_tiling(data, first, second, direct, desc
         order = data.draw(st.permutations(range(tensor.ndim)))
         dtype = data.draw(st.sampled_from([tensor.dtype, torch.float64]))
         targets[name] = torch.empty_permuted(tensor.shape, order, dtype=dtype).zero_()
+    slices = [
+        Slice(name, box.offset, target[box.within(Box.whole(target.shape))])
+        for name, target in targets.items()
+        for box in held[name]
+    ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "held_boxes", lambda name, _: [(box, box) for box in held[name]])
-        patch.setattr(plan, "DESCRIPTOR_BYTES", descriptor_bytes)
-        patch.setattr(plan, "FREE_DESCRIPTORS", 0 if economise else 1 << 20)
-        made = plan.Plan(Catalog(tables), targets, direct)
-    spans = [span for batch in made.batches(tables) for span in batch.spans.tolist()]
+        patch.setattr(read_plan, "DESCRIPTOR_BYTES", descriptor_bytes)
+        patch.setattr(read_plan, "FREE_DESCRIPTORS", 0 if economise else 1 << 20)
+        made = Landing(Catalog(tables), slices, direct)
+    batches = made.batches(tables, direct=False) + made.batches(tables, direct=True)
+    spans = [span for batch in batches for span in batch.spans.tolist()]
     for remote, local, length in spans:
         assert any(each.data_ptr() <= remote <= each.data_ptr() + each.nbytes - length for each in memory)
         ctypes.memmove(local, remote, length)

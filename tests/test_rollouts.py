@@ -83,7 +83,7 @@ def test_a_prefetch_touches_nothing_until_it_is_installed_and_holds_no_buffer(ur
         with pytest.raises(LayoutError, match="replaced or moved"):
             pending.install()
         reader.prefetch(min_step=99)
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("mx-prefetch")]
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("mx-reader")]
 
 
 def test_a_follower_that_only_pulls_is_waited_for(url):
@@ -150,7 +150,7 @@ def test_a_compiled_model_is_filled_like_its_original(url):
 
 
 def test_waits_that_may_be_mistakes_are_logged_once(url, monkeypatch, caplog):
-    for module in ("publish.board", "subscribe.watcher"):
+    for module in ("publish.board", "subscribe.worker"):
         monkeypatch.setattr(f"mx_plugins.{module}.PATIENCE", 0.1)
     with publisher(url, max_lag_steps=0) as trainer, ThreadPoolExecutor() as pool, Subscriber("m", url) as reader:
         with pytest.raises(WaitTimeout):

@@ -16,7 +16,8 @@ from mx_plugins import ConfigError, Subscriber
 from mx_plugins.layout.box import Box
 from mx_plugins.protocol.digest import content_digest
 from mx_plugins.protocol.timing import Deadline
-from mx_plugins.subscribe.watcher import Watcher
+from mx_plugins.subscribe.run_client import RunClient
+from mx_plugins.subscribe.worker import Job
 from mx_plugins.testing.tiny import LLAMA, TinyJob, load_export
 
 
@@ -27,12 +28,12 @@ def read_with_stock_clients(url, name, steps, digests):
     os.environ["MX_RESHARD_PUBLISH_DIGEST"] = str(int(digests))
     readers, results = [], {}
     with Subscriber(name, url) as subscriber, control(url, name) as client:
-        watcher = Watcher(client)
+        watcher = RunClient(client)
         for step in range(steps + 1):
-            offer = watcher.next(Deadline(120), min_step=step, newer=False, hold=60)
+            offer = watcher.next(Job(bool), Deadline(120), min_step=step, newer=False, hold=60)
             if not readers:
                 watcher.following = True
-                watcher.report(release_hold=False)
+                watcher.keep_alive()
                 whole = subscriber.pull().tensors
                 readers = [
                     StockReader(
@@ -53,8 +54,7 @@ def read_with_stock_clients(url, name, steps, digests):
                 for reader in readers
             ]
             watcher.installed(offer)
-        watcher.following = False
-        watcher.report(release_hold=True)
+        watcher.stop_following()
     return results, [reader.model.captures for reader in readers]
 
 

@@ -26,8 +26,9 @@ MAY_IMPORT = {
     "subscribe": CORE,
     "torchtitan": BASE | {"checkpoint", "layout", "publish"},
     "megatron": BASE | {"checkpoint", "layout", "publish"},
-    "cli": CORE | {"subscribe"},
-    "__init__": CORE | {"publish", "subscribe"},
+    "serving": CORE | {"subscribe"},
+    "cli": CORE | {"serving", "subscribe"},
+    "__init__": CORE | {"publish", "serving", "subscribe"},
 }
 ONLY_IN = {
     "megatron": ("megatron/", "testing/"),

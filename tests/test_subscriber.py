@@ -15,7 +15,7 @@ from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.rpc import CONTROL, MANIFESTS, MAX_MESSAGE_BYTES, Server
 from mx_plugins.protocol.server import RefitService
-from mx_plugins.subscribe.catalog import Catalog, Table
+from mx_plugins.subscribe.catalog import Catalog, SlotTable
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -180,7 +180,7 @@ def test_readers_of_a_trainer_in_a_tight_loop_get_whole_versions(url):
 
 
 def catalog_of(data):
-    return Catalog([Table(manifest.decode(data, manifest.digest(data), "peer"))])
+    return Catalog([SlotTable(manifest.decode(data, manifest.digest(data), "peer"))])
 
 
 def manifest_with(**changes):
@@ -206,7 +206,7 @@ def manifest_with(**changes):
     ],
 )
 def test_a_faulty_manifest_is_refused(changes, message):
-    assert catalog_of(manifest_with()).kinds["w"].shape == (2, 3)
+    assert catalog_of(manifest_with()).specs["w"].shape == (2, 3)
     with pytest.raises(PullError, match=message):
         catalog_of(manifest_with(**changes))
 
@@ -217,7 +217,7 @@ def test_a_damaged_manifest_is_whole_or_refused(position, junk):
     with suppress(PullError):
         catalog = catalog_of(data[:position] + junk + data[position + 1 :])
         assert catalog.boxes.shape.prod(1).sum() == sum(
-            torch.Size(shape).numel() for shape, _ in catalog.kinds.values()
+            torch.Size(shape).numel() for shape, _ in catalog.specs.values()
         )
 
 
@@ -252,7 +252,7 @@ HOSTILE = {
 def test_a_bad_manifest_from_a_rank_is_refused_before_any_allocation_or_read(url, reader, monkeypatch, kind):
     data, message = HOSTILE[kind][0](), HOSTILE[kind][1]
     rank = SimpleNamespace(GetWeightVersionShardManifest=lambda _: pb.ManifestReply(manifest=data))
-    for target in ("subscribe.fresh.allocate", "subscribe.plan.allocate", "transport.nixl.Agent"):
+    for target in ("subscribe.host_tensors.allocate", "subscribe.landing.allocate", "transport.nixl.Agent"):
         monkeypatch.setattr(f"mx_plugins.{target}", lambda *_, **__: pytest.fail("too late"))
     with closing(Server("127.0.0.1", 0, {MANIFESTS: rank})) as server, control(url) as client:
         client.create_version("v", "v", ["slot"])

@@ -26,7 +26,7 @@ from mx_plugins.transport.registry import DEFAULT, availability
 
 if TYPE_CHECKING:
     from mx_plugins import Publisher
-    from mx_plugins.subscribe.probe import Probe
+    from mx_plugins.cli.probe import Probe
 
 _COLOURS = {"ok": "green", "--": "dim", "warn": "yellow", "FAIL": "red"}
 _TEST_ELEMENTS = 1 << 26
@@ -132,7 +132,7 @@ def _control_plane(server_url: str | None) -> Iterator[Finding]:
 
 
 def _from_job(model: str, server_url: str | None, timeout: float) -> "Probe":
-    from mx_plugins.subscribe.probe import probe
+    from mx_plugins.cli.probe import probe
 
     return probe(model, server_url, timeout)
 

@@ -1,6 +1,5 @@
 """`mx-plugins pull`."""
 
-import math
 import signal
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -16,14 +15,13 @@ from rich.progress import BarColumn, DownloadColumn, Progress, SpinnerColumn, Ti
 from mx_plugins.arguments import MinStep, clean
 from mx_plugins.cli.options import Model, ServerUrl
 from mx_plugins.errors import ConfigError
-from mx_plugins.protocol.timing import Deadline
 
 if TYPE_CHECKING:
     import torch
 
     from mx_plugins.checkpoint.folder import Written
     from mx_plugins.subscribe.receiver import Received
-    from mx_plugins.subscribe.sources import Sources
+    from mx_plugins.subscribe.session import Session
 
 _FileGb = Annotated[float, msgspec.Meta(ge=0, le=1e4)]
 
@@ -54,32 +52,34 @@ def pull(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console(stderr=True)
 
-    def write(sources: "Sources") -> "Written":
+    def write(session: "Session") -> "Written":
         def read(names: tuple[str, ...]) -> Mapping[str, "torch.Tensor"]:
-            plan, tensors = receiver.puller.fetch(sources, names)
-            plan.install()
-            return tensors
+            arrived = session.read(names)
+            arrived.landing.install()
+            session.job.begin_wait(f"a file to be written beside {folder}")
+            return arrived.tensors
 
-        catalog = receiver.puller.catalog(sources)
-        contents = Contents(catalog.kinds, {name: catalog.identity(name) for name in catalog.kinds})
+        catalog = session.catalog()
+        contents = Contents(catalog.specs, catalog.ties)
+        session.job.commit()  # After a Ctrl-C, nothing may tidy the folder while a file is still being written.
         columns = SpinnerColumn(), "{task.description}", BarColumn(), DownloadColumn(), TimeElapsedColumn()
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Writing", total=None)
             return target.write(contents, read, lambda done, total: bar.update(task, completed=done, total=total))
 
-    def commit(received: "Received[Written]") -> None:
-        offer, written, seconds = received
-        target.commit(written, offer.version_id, offer.step)
-        offer = receiver.watcher.installed(offer)
-        size = decimal(written.nbytes)
-        print(f"{folder} is at step {offer.step} ({offer.version_id}): {size} in {seconds:.2f} s", flush=True)
+    def commit(received: "Received[Written]") -> str:
+        offer = received.offer
+        target.commit(received.value, offer.version_id, offer.step)
+        size = decimal(received.value.nbytes)
+        return f"{folder} is at step {offer.step} ({offer.version_id}): {size} in {received.seconds:.2f} s"
 
     with (
         closing(Receiver(model, server_url, timeout)) as receiver,
         Folder(folder, Assets(assets) if assets else None, file_bytes) as target,
     ):
         if not follow:
-            return commit(receiver.one(write, Deadline(receiver.timeout), min_step, version_id))
-        with suppress(KeyboardInterrupt), closing(receiver.each(write, math.inf, until_end=False)) as versions:
-            for received in versions:
-                commit(received)
+            print(receiver.pull(receiver.request(min_step, version_id), write, commit), flush=True)
+            return
+        with suppress(KeyboardInterrupt):
+            for line in receiver.follow(lambda request: receiver.pull(request, write, commit)):
+                print(line, flush=True)

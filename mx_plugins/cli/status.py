@@ -12,6 +12,7 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
+from mx_plugins.cli.job_status import Status, read_status
 from mx_plugins.cli.options import Model, ServerUrl
 from mx_plugins.cli.signals import stop_event
 from mx_plugins.config import clean_model_name
@@ -19,7 +20,6 @@ from mx_plugins.errors import ConfigError, MxError, listing
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.address import server_address
 from mx_plugins.protocol.control import Control
-from mx_plugins.subscribe.status import Status, read_status
 
 STALE = 3
 

@@ -26,7 +26,7 @@ def sync(
     once: Annotated[bool, typer.Option("--once", help="Install the newest version and exit; 1 if any failed.")] = False,
 ) -> None:
     """Keep stock vLLM servers on a model's newest version, until interrupted."""
-    from mx_plugins.subscribe.sync import VllmSync
+    from mx_plugins.serving.sync import VllmSync
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("mx_plugins").setLevel(logging.INFO)

@@ -81,14 +81,18 @@ class Boxes:
     """Boxes of the tensors in `shapes`, which `tensor` indexes, checked to lie inside them."""
 
     def __init__(self, shapes: Mapping[str, Shape], tensor: np.ndarray, offsets: Tuples, sizes: Tuples) -> None:
-        self._shapes, wholes = shapes, Tuples.of(list(shapes.values()))
-        self.tensor, self.width = tensor, int(wholes.lengths.max(initial=1))
+        wholes = Tuples.of(list(shapes.values()))
+        self._shapes = shapes
+        self.tensor = tensor
+        self.width = int(wholes.lengths.max(initial=1))
         self._whole = wholes.rows(self.width, 1)
         outside = (offsets.lengths != wholes.lengths[tensor]) | (sizes.lengths != offsets.lengths)
         if not outside.any():
-            self.offset, self.shape = offsets.rows(self.width, 0), sizes.rows(self.width, 1)
+            self.offset = offsets.rows(self.width, 0)
+            self.shape = sizes.rows(self.width, 1)
             outside = (self.offset + self.shape > self._whole[tensor]).any(1)
-        for box in np.flatnonzero(outside)[:1].tolist():
+        if outside.any():
+            box = int(outside.argmax())
             name = list(shapes)[tensor[box]]
             raise LayoutError(
                 f"{name}: the box at {offsets.at(box)} of shape {sizes.at(box)} is not inside its shape {shapes[name]}"
@@ -107,7 +111,9 @@ class Boxes:
         order = np.argsort(firsts, kind="stable")
         order = order[self.shape.all(1)[order]]
         order = order[run_starts(firsts[order], *self.shape[order].T)]
-        self.tensor, self.offset, self.shape = self.tensor[order], self.offset[order], self.shape[order]
+        self.tensor = self.tensor[order]
+        self.offset = self.offset[order]
+        self.shape = self.shape[order]
         return order
 
     def prove_coverage(self) -> None:
@@ -119,16 +125,20 @@ class Boxes:
         inner = self.offset + self.shape < self._whole[self.tensor]
         if (1 << inner.sum(1)).sum() > MAX_CORNERS:
             raise LayoutError(f"the boxes have more than {MAX_CORNERS:,} corners")
-        box, corners = np.arange(len(inner)), self._firsts()
-        signs, steps = np.ones_like(corners), self.shape * self._strides[self.tensor]
+        box = np.arange(len(inner))
+        corners = self._firsts()
+        signs = np.ones_like(corners)
+        steps = self.shape * self._strides[self.tensor]
         for dim in range(self.width):
             more = inner[box, dim]
             corners = np.append(corners, corners[more] + steps[box[more], dim])
-            box, signs = np.append(box, box[more]), np.append(signs, -signs[more])
+            box = np.append(box, box[more])
+            signs = np.append(signs, -signs[more])
         origins = self._bases[self._whole.all(1)]
         places, place = np.unique(np.append(corners, origins), return_inverse=True)
         sums = np.bincount(place, np.append(signs, np.full(len(origins), -1)))
-        for first in np.flatnonzero(sums)[:1]:
+        if sums.any():
+            first = np.flatnonzero(sums)[0]
             tensor = np.searchsorted(self._bases, places[first], "right") - 1
             name, shape = list(self._shapes.items())[tensor]
             element = tuple(map(int, np.unravel_index(places[first] - self._bases[tensor], shape)))
@@ -139,5 +149,6 @@ class Boxes:
 def prove_coverage(shapes: Mapping[str, Shape], boxes: Sequence[tuple[str, Box]]) -> None:
     numbers = {name: number for number, name in enumerate(shapes)}
     tensor = np.array([numbers[name] for name, _ in boxes], np.int64)
-    offsets, sizes = Tuples.of([box.offset for _, box in boxes]), Tuples.of([box.shape for _, box in boxes])
+    offsets = Tuples.of([box.offset for _, box in boxes])
+    sizes = Tuples.of([box.shape for _, box in boxes])
     Boxes(shapes, tensor, offsets, sizes).prove_coverage()

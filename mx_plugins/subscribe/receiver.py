@@ -1,31 +1,51 @@
-"""Finding versions, and holding each under a lease while it is read. What reading means is the caller's business."""
+"""Finding versions, and reading each in a session, through failures and restarts."""
 
 import logging
 import math
 import time
 from collections.abc import Callable, Generator
-from contextlib import suppress
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
-from mx_plugins.config import clean_model_name, clean_setting
+from mx_plugins.arguments import MinStep, Seconds, Timeout, clean
+from mx_plugins.config import clean_model_name
 from mx_plugins.errors import ConfigError, MxError, PullError, WaitTimeout, describe
 from mx_plugins.protocol import refit_pb2 as pb
-from mx_plugins.protocol import runs
 from mx_plugins.protocol.address import local_host, server_address
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, LEASE_TTL, Control
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline, Heartbeat
 from mx_plugins.subscribe.lease import Lease
-from mx_plugins.subscribe.puller import Puller
-from mx_plugins.subscribe.sources import Sources
-from mx_plugins.subscribe.watcher import Offer, Watcher
+from mx_plugins.subscribe.peers import Peers
+from mx_plugins.subscribe.run_client import Offer, RunClient
+from mx_plugins.subscribe.session import DIRECT_GRACE, RetiredError, Session
+from mx_plugins.subscribe.worker import Cancelled, Job, Worker
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+_SHORTEST_LEASE = 3
 
 
-class Received(NamedTuple, Generic[T]):
+@dataclass(frozen=True)
+class Request:
+    """Which version to read."""
+
+    wait_seconds: float
+    read_seconds: float
+    min_step: int | None = None
+    version_id: str | None = None
+    following: bool = False
+    """Failed reads are tried again, and the trainer counts this reader."""
+    newer: bool = False
+    """Not the version that was last installed."""
+    until_end: bool = False
+
+
+@dataclass(frozen=True)
+class Received(Generic[T]):
     """What was read of a version, and is proved whole."""
 
     offer: Offer
@@ -33,74 +53,179 @@ class Received(NamedTuple, Generic[T]):
     seconds: float
 
 
-class RetiredError(PullError):
-    """The version was retired before it could be leased."""
+class _RunEnded(Exception):
+    """A follower that asked to stop with the run has had its last version."""
+
+
+class _MixedError(PullError):
+    """A direct read failed after it had begun to write."""
 
 
 class Receiver:
-    def __init__(self, model_name: str, server_url: str | None, timeout: float, *, follower: bool = False) -> None:
-        self.model_name, self.timeout = clean_model_name(model_name), clean_setting("timeout", timeout)
-        address = server_address(server_url)
-        self.puller = Puller(local_host(address))
-        self._control = Control(address, self.model_name, pb.GENERATOR, "reader")
-        self.watcher = Watcher(self._control)
-        self._follower = self.watcher.following = follower
-        self._lease = Lease(self._control, math.ceil(min(max(self.timeout, 3), LEASE_TTL)))
-        self._closed = False
-        self._heartbeat = Heartbeat(self._beat, min(HEARTBEAT, self._lease.seconds / 6))
+    """The reading side of one model. Its state belongs to its thread, where `read` and `install` are called too.
 
-    def one(
-        self,
-        read: Callable[[Sources], T],
-        deadline: Deadline,
-        min_step: int | None = None,
-        version_id: str | None = None,
-    ) -> Received[T]:
-        """The newest version, or the one named. The deadline bounds the wait, and its length then the read."""
+    Args:
+        model_name: As the trainer gave it.
+        server_url: The control plane's address.
+        timeout: The default for each wait and each read, in seconds.
+        follower: Count for the trainer's `max_lag_steps` from the first read until `close`.
+    """
+
+    def __init__(self, model_name: str, server_url: str | None, timeout: float, *, follower: bool = False) -> None:
+        self.model_name = clean_model_name(model_name)
+        self.timeout: float = clean("timeout", timeout, Timeout)
+        self._follower: bool = clean("follower", follower, bool)
+        address = server_address(server_url)
+        self._peers = Peers(local_host(address))
+        self._control = Control(address, self.model_name, pb.GENERATOR, "reader")
+        self._run = RunClient(self._control, following=self._follower)
+        self._lease = Lease(self._control, math.ceil(min(max(self.timeout, _SHORTEST_LEASE), LEASE_TTL)))
+        self._heartbeat = Heartbeat(self._beat, min(HEARTBEAT, self._lease.seconds / 6))
+        self._worker = Worker("mx-reader", self._finish, exit_seconds=CALL_TIMEOUT)
+
+    # For the caller's thread.
+
+    @property
+    def plans_made(self) -> int:
+        return self._peers.plans_made
+
+    def request(
+        self, min_step: int | None = None, version_id: str | None = None, timeout: float | None = None
+    ) -> Request:
+        """A request for one version, from arguments as a user gave them."""
+        min_step = clean("min_step", min_step, MinStep | None)
+        version_id = clean("version_id", version_id, str | None)
         if version_id is not None and min_step is not None:
             raise ConfigError("give min_step or version_id, not both")
-        self.check_open()
-        timeout = max(deadline.seconds, 1.0)
-        if version_id is not None:
-            return self._read(self._wait_for(version_id, deadline), read, timeout)
-        while True:
-            offer = self.watcher.next(deadline, min_step=min_step, newer=False)
-            assert offer is not None
-            try:
-                return self._read(offer, read, timeout)
-            except RetiredError:
-                if not deadline.left():
-                    raise
-                time.sleep(deadline.left(0.05))
+        given = clean("timeout", timeout, Seconds | None)
+        seconds = self.timeout if given is None else given
+        return Request(seconds, max(seconds, 1.0), min_step, version_id)
 
-    def each(
-        self, read: Callable[[Sources], T], timeout: float, *, until_end: bool
-    ) -> Generator[Received[T], None, None]:
-        """Every version that is newer than the one last reported as installed, through failures and restarts."""
-        self.check_open()
-        watcher, newer, deadline, warned = self.watcher, False, Deadline(timeout), False
-        watcher.following, watcher.ended_run = True, None
+    def pull(self, request: Request, read: Callable[[Session], T], install: Callable[[Received[T]], R]) -> R:
+        """Read a version, install it, and tell the trainer. No interrupt stops `install` halfway."""
+        return self._call(lambda job: self._install(job, self._receive(job, request, read), install))
+
+    def peek(self, request: Request, read: Callable[[Session], T]) -> T:
+        """Read a version without counting as having installed it."""
+        return self._call(lambda job: self._fetch(job, request, read)).value
+
+    def start(self, job: Job[Received[T]]) -> None:
+        """Begin a job from `fetch_job` in the background."""
+        self._check_usable()
+        self._worker.submit(job)
+
+    def fetch_job(self, request: Request, read: Callable[[Session], T]) -> Job[Received[T]]:
+        return Job(lambda job: self._fetch(job, request, read))
+
+    def wait(self, job: Job[Any]) -> None:
+        self._check_usable()
+        self._worker.wait(job)
+
+    def install(self, received: Received[T], install: Callable[[Received[T]], R]) -> R:
+        """The second half of `pull`, for what a job from `fetch_job` returned."""
+        return self._call(lambda job: self._install(job, received, install))
+
+    def follow(
+        self, pull: Callable[[Request], R], timeout: float | None = None, until_end: bool = False
+    ) -> Generator[R, None, None]:
+        """Call `pull` for the newest version and then for each newer one, until this is closed."""
+        seconds = clean("timeout", timeout, Seconds | None)
+        request = Request(
+            wait_seconds=math.inf if seconds is None else seconds,
+            read_seconds=self.timeout,
+            following=True,
+            until_end=clean("until_end", until_end, bool),
+        )
+        self._check_usable()
+        return self._follow(pull, request)
+
+    def _follow(self, pull: Callable[[Request], R], request: Request) -> Generator[R, None, None]:
         try:
-            while offer := watcher.next(deadline, min_step=None, newer=newer, until_end=until_end):
-                try:
-                    received = self._read(offer, read, self.timeout)
-                except PullError as error:
-                    if self.puller.wrote_targets or not deadline.left():
-                        raise
-                    logger.log(logging.DEBUG if warned else logging.WARNING, "Will try again: %s", error)
-                    time.sleep(deadline.left(1.0 if warned else 0.05))
-                    warned = True
-                    continue
-                yield received
-                del received
-                self.check_open()
-                newer, deadline, warned = True, Deadline(timeout), False
+            while not self._worker.stopping:
+                yield pull(request)
+                request = replace(request, newer=True)
+        except _RunEnded:
+            return
+        except MxError as error:
+            if not self._worker.stopping or isinstance(error, _MixedError):
+                raise
         finally:
-            if watcher.following and not self._follower:
-                watcher.stop_following()
+            if not self._follower:
+                # It does not wait: the garbage collector may end a generator on any thread.
+                self._worker.submit(Job(lambda _: self._run.stop_following()))
 
-    def _wait_for(self, version_id: str, deadline: Deadline) -> Offer:
-        for _ in deadline.attempts():
+    def _call(self, work: Callable[[Job[T]], T]) -> T:
+        self._check_usable()
+        try:
+            return self._worker.run(work)
+        except Cancelled:
+            self._check_usable()
+            raise
+
+    def _check_usable(self) -> None:
+        if self._worker.inherited:
+            raise MxError("this subscriber belongs to the process that this one was forked from; make a new one here")
+        if self._worker.stopping:
+            raise MxError("this subscriber is closed")
+
+    def close(self) -> None:
+        """Any thread may call it. In a forked child it does nothing."""
+        if self._worker.inherited:
+            return
+        self._worker.stop()
+        if not self._worker.join(DIRECT_GRACE + 1.0):
+            self._control.close()  # Ends a call to a control plane that hangs.
+            self._worker.join(self._worker.exit_seconds)
+
+    # For the receiver's own threads.
+
+    def _fetch(self, job: Job[Any], request: Request, read: Callable[[Session], T]) -> Received[T]:
+        received = self._receive(job, request, read)
+        self._run.release_hold()
+        return received
+
+    def _install(self, job: Job[Any], received: Received[T], install: Callable[[Received[T]], R]) -> R:
+        try:
+            job.commit()
+            job.begin_wait(f"{received.offer.version_id} to be installed")
+            result = install(received)
+        except Exception as error:
+            self._run.failed(describe(error))
+            raise
+        self._run.installed(received.offer)
+        return result
+
+    def _receive(self, job: Job[Any], request: Request, read: Callable[[Session], T]) -> Received[T]:
+        deadline = Deadline(request.wait_seconds)
+        if request.version_id is not None:
+            return self._read(job, self._wait_until_staged(job, request.version_id, deadline), request, read)
+        if request.following:
+            self._run.following = True
+            if not request.newer:
+                self._run.ended = False
+        failures = 0
+        while True:
+            offer = self._run.next(
+                job, deadline, min_step=request.min_step, newer=request.newer, until_end=request.until_end
+            )
+            if offer is None:
+                raise _RunEnded
+            try:
+                return self._read(job, offer, request, read)
+            except PullError as error:
+                worth_retrying = request.following or isinstance(error, RetiredError)
+                if not worth_retrying or isinstance(error, _MixedError) or not deadline.left():
+                    raise
+                failures += 1
+                level = logging.WARNING if request.following and failures == 1 else logging.DEBUG
+                logger.log(level, "Will try again: %s", error)
+            job.sleep(deadline.left(min(0.025 * 2 ** min(failures, 6), 1.0)))
+
+    def _wait_until_staged(self, job: Job[Any], version_id: str, deadline: Deadline) -> Offer:
+        obstacle = f"the control plane at {self._control.address} has not answered"
+        job.begin_wait(version_id)
+        for _ in job.attempts(deadline, longest_pause=0.05):
+            job.waiting_for = f"{version_id}: {obstacle}"
             try:
                 version = self._control.version(version_id, max(deadline.left(CALL_TIMEOUT), 0.5))
             except RpcError as error:
@@ -111,59 +236,37 @@ class Receiver:
             if problem := self._control.unusable(version):
                 raise PullError(problem)
             if version.state != pb.STAGING:
-                key = runs.Key.of(version)
-                return Offer(version_id, key.run_id, key.step) if key else Offer(version_id)
+                return self._run.identified(version_id)
             obstacle = "its trainer ranks have not all staged it"
         raise WaitTimeout(f"waited {deadline.seconds:g} s for {version_id}: {obstacle}")
 
-    def _read(self, offer: Offer, read: Callable[[Sources], T], timeout: float) -> Received[T]:
-        started, self.puller.wrote_targets = time.perf_counter(), False
+    def _read(self, job: Job[Any], offer: Offer, request: Request, read: Callable[[Session], T]) -> Received[T]:
+        started = time.perf_counter()
+        session = Session(job, offer, request.read_seconds, self._control, self._lease, self._peers)
         try:
-            return Received(offer, self._read_leased(offer, read, timeout), time.perf_counter() - started)
+            session.open()
+            value = read(session)
+            session.finish()
         except BaseException as error:
-            with suppress(RpcError):
-                self._lease.release(1.0)
-            self.watcher.error = describe(error) if isinstance(error, Exception) else "interrupted"
-            self.watcher.report(release_hold=True)
-            if isinstance(error, PullError | RpcError) and self.puller.wrote_targets:
-                raise PullError(
-                    f"{error}. With direct=True the target is now mixed: pull again before using it"
+            session.abort()
+            self._run.failed(describe(error))
+            if session.wrote_target and isinstance(error, Exception):
+                raise _MixedError(
+                    f"{describe(error)}. With direct=True the target is now mixed: pull again before using it"
                 ) from None
             if isinstance(error, RpcError):
                 raise PullError(str(error)) from None
             raise
-
-    def _read_leased(self, offer: Offer, read: Callable[[Sources], T], timeout: float) -> T:
-        control, uid, brief = self._control, offer.version_id, min(timeout, CALL_TIMEOUT)
-        version = self._lease.take(uid, brief) and control.version(uid, brief)
-        if not version:
-            raise RetiredError(f"{uid} has been retired; only a run's newest version is sure to be kept")
-        sources = Sources(version, control.shards(uid, brief), control.worker_id, timeout)
-        value = read(sources)
-        self.puller.confirm(sources)
-        whole = self._lease.release(brief)
-        if whole and runs.Key.of(version) is None:  # An orchestrator may use an id again after a restart.
-            whole = (control.version(uid, brief) or pb.Version()).created_at_unix_ms == version.created_at_unix_ms
-        if not whole:
-            raise PullError(f"the lease on {uid} ran out during the read, so the bytes read cannot be trusted")
-        return value
+        return Received(session.offer, value, time.perf_counter() - started)
 
     def _beat(self) -> None:
         try:
             self._lease.renew()
         finally:
-            if self.watcher.following:
-                self.watcher.report(release_hold=False)
+            self._run.keep_alive()
 
-    def check_open(self) -> None:
-        if self._closed:
-            raise MxError("this subscriber is closed")
-
-    def close(self) -> None:
-        self._closed = True
+    def _finish(self) -> None:
         self._control.close()
         self._heartbeat.stop()
-        if self.watcher.following:
-            self.watcher.stop_following()
-        self.watcher.close()
-        self.puller.close()
+        self._run.close()
+        self._peers.disconnect()

@@ -1,35 +1,31 @@
 """The subscriber: any process's way to get a trainer's weights."""
 
-import atexit
-import math
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 
+from mx_plugins.arguments import clean
 from mx_plugins.errors import LayoutError, MxError
-from mx_plugins.protocol.timing import Deadline
-from mx_plugins.subscribe.plan import Plan
-from mx_plugins.subscribe.receiver import Received, Receiver
-from mx_plugins.subscribe.sources import Sources
+from mx_plugins.layout.box import Shape
+from mx_plugins.subscribe.landing import Streams, current_streams
+from mx_plugins.subscribe.receiver import Received, Receiver, Request
+from mx_plugins.subscribe.session import Arrived, Session
 from mx_plugins.subscribe.targets import Target, Targets
-from mx_plugins.transport.memory import work_beside
-
-_Fetched = tuple[Plan, Mapping[str, torch.Tensor]]
+from mx_plugins.subscribe.worker import Job
 
 
 @dataclass(frozen=True)
 class Weights:
-    """One whole version. `step` and `run_id` are None for a version that ModelExpress's own trainer made."""
+    """One whole version."""
 
     tensors: Mapping[str, torch.Tensor] = field(repr=False)
     """The caller's own with `into=`; otherwise new CPU tensors, which later pulls leave alone."""
     version_id: str
     run_id: str | None
+    """Changes when the trainer restarts. None, like `step`, for a version that ModelExpress's own trainer made."""
     step: int | None
     bytes_read: int
     pull_seconds: float
@@ -41,65 +37,68 @@ class Weights:
 class Prefetch:
     """A version that is being read in the background. The target is not touched until `install`."""
 
-    def __init__(
-        self, receiver: Receiver, fetch: Callable[[], Received[_Fetched]], deadline: Deadline, targets: Targets | None
-    ) -> None:
-        self._receiver, self._deadline, self._targets = receiver, deadline, targets
-        self._outcome: list[Received[_Fetched] | Exception] = []
-        # Python waits for other threads before it runs exit handlers, and this one may be waiting for a trainer.
-        self._thread = threading.Thread(target=self._run, args=[fetch], name="mx-prefetch", daemon=True)
-        self._thread.start()
-        atexit.register(self.cancel)
-
-    def _run(self, fetch: Callable[[], Received[_Fetched]]) -> None:
-        try:
-            self._outcome.append(fetch())
-        except Exception as error:
-            self._outcome.append(error)
-
-    def _finish(self) -> Received[_Fetched] | Exception | None:
-        self._thread.join()
-        atexit.unregister(self.cancel)
-        return self._outcome.pop() if self._outcome else None
+    def __init__(self, receiver: Receiver, job: Job[Received[Arrived]], targets: Targets | None) -> None:
+        self._receiver = receiver
+        self._job: Job[Received[Arrived]] | None = job
+        self._targets = targets
 
     def done(self) -> bool:
         """Whether `install` would return, or raise, without waiting for the trainer."""
-        return not self._thread.is_alive()
+        job = self._job
+        return job is None or job.done
 
     def install(self) -> Weights:
         """Wait for the read, and swap the version in with one local copy. Raises what `pull` would."""
-        outcome = self._finish()
-        if outcome is None:
+        job = self._job
+        if job is not None:
+            self._receiver.wait(job)
+        if job is None or self._job is None:
             raise MxError("this prefetch was already installed, or was dropped by a later call on its subscriber")
-        if isinstance(outcome, Exception):
-            raise outcome
+        self._job = None
+        received = job.take()
         if self._targets and self._targets.moved():
             raise LayoutError("the target's tensors were replaced or moved after prefetch; pull again")
-        return _install(self._receiver, outcome)
+        streams = current_streams()
+        return self._receiver.install(received, lambda received: _install(received, streams))
 
     def cancel(self) -> None:
-        """Drop it, once a read that is under way has ended."""
-        self._deadline.expire()
-        self._finish()
+        """Drop it. The target stays as it is."""
+        job = self._job
+        if job is not None:
+            job.cancel()
+        self._job = None
 
 
 class Subscriber:
-    """Reads the versions of one model. Use each subscriber from one thread at a time.
+    """Reads the versions of one model. Use it from one thread at a time, except that any thread may close it.
 
-    As a `follower` it counts for the trainer's `max_lag_steps` from its first pull until it is closed.
+    Args:
+        model_name: As the trainer gave it.
+        server_url: The control plane's `host:port`. By default it is found as the trainer finds it.
+        timeout: The default for each wait and each read, in seconds.
+        follower: Count for the trainer's `max_lag_steps` from the first pull until this is closed.
     """
 
     def __init__(
         self, model_name: str, server_url: str | None = None, *, timeout: float = 300.0, follower: bool = False
     ) -> None:
         self._receiver = Receiver(model_name, server_url, timeout, follower=follower)
-        self.model_name, self.timeout = self._receiver.model_name, self._receiver.timeout
         self._prefetch: Prefetch | None = None
+        self.model_name = self._receiver.model_name
+        self.timeout = self._receiver.timeout
 
     @property
     def plans_made(self) -> int:
         """Stays the same from pull to pull while the trainer's layout and the target do."""
-        return self._receiver.puller.plans_made
+        return self._receiver.plans_made
+
+    def describe(
+        self, *, min_step: int | None = None, version_id: str | None = None, timeout: float | None = None
+    ) -> dict[str, tuple[Shape, torch.dtype]]:
+        """The shape and dtype of each tensor of the newest version, without reading any. The arguments are `pull`'s."""
+        request = self._receiver.request(min_step, version_id, timeout)
+        self._drop_prefetch()
+        return self._receiver.peek(request, lambda session: dict(session.catalog().specs))
 
     def pull(
         self,
@@ -110,15 +109,23 @@ class Subscriber:
         direct: bool = False,
         timeout: float | None = None,
     ) -> Weights:
-        """Read the newest version, waiting for one of at least `min_step` if given; or read `version_id`.
+        """Read the newest version.
 
-        With `into`, only the slices that those tensors or DTensors hold are read, and they are changed only once all
-        of them have arrived. `direct` saves the scratch copy that this takes, but an error may leave them mixed.
-        `timeout` bounds the wait for a version, and then the read.
+        Args:
+            into: A module, a state dict or a list of `Slice`s to fill. Only what it holds is read, and it is changed
+                only once all of that has arrived. Without it, the version comes as new CPU tensors.
+            min_step: Wait for this step or a later one.
+            version_id: Read this version, and not the newest.
+            direct: Read straight into `into`. That saves a copy, but an error may leave the target mixed.
+            timeout: Seconds for the wait, and then for the read. By default, the subscriber's.
+
+        Raises:
+            WaitTimeout: No such version came in time.
+            PullError: The version could not be read.
+            LayoutError: The target does not match the version, or cannot hold its values.
         """
-        self._drop_prefetch()
-        deadline = Deadline(self.timeout if timeout is None else timeout)
-        return _install(self._receiver, self._receiver.one(self._reader(into, direct), deadline, min_step, version_id))
+        request = self._receiver.request(min_step, version_id, timeout)
+        return self._pull(request, into, clean("direct", direct, bool))
 
     def prefetch(
         self,
@@ -128,51 +135,55 @@ class Subscriber:
         version_id: str | None = None,
         timeout: float | None = None,
     ) -> Prefetch:
-        """Start a `pull` in the background, and return at once. The next call on this subscriber drops it."""
+        """Start a `pull` in the background, and return at once. The next call on this subscriber drops it.
+
+        The arguments are `pull`'s.
+        """
+        request = self._receiver.request(min_step, version_id, timeout)
         self._drop_prefetch()
-        receiver, targets = self._receiver, None if into is None else Targets(into)
-        receiver.check_open()
-        deadline = Deadline(self.timeout if timeout is None else timeout)
-
-        gpu = next((tensor.device for tensor in targets.tensors.values() if tensor.is_cuda), None) if targets else None
-
-        def fetch() -> Received[_Fetched]:
-            if gpu:
-                work_beside(gpu)
-            received = receiver.one(lambda each: receiver.puller.fetch(each, targets), deadline, min_step, version_id)
-            receiver.watcher.report(release_hold=True)
-            return received
-
-        self._prefetch = Prefetch(receiver, fetch, deadline, targets)
-        return self._prefetch
+        targets = None if into is None else Targets(into)
+        job = self._receiver.fetch_job(request, lambda session: session.read(targets, last=True))
+        prefetch = Prefetch(self._receiver, job, targets)
+        self._prefetch = prefetch  # First, so that no interrupt leaves a job that nothing can drop.
+        self._receiver.start(job)
+        return prefetch
 
     def follow(
         self, *, into: Target | None = None, direct: bool = False, timeout: float | None = None, until_end: bool = False
-    ) -> Iterator[Weights]:
+    ) -> Generator[Weights, None, None]:
         """Yield the newest version, then each newer one, skipping those that pass while the caller is busy.
 
-        It outlasts failed reads and trainer restarts. `timeout` bounds the wait for each version; by default it waits
-        for ever. With `until_end` it stops after the last version of a run that closes.
-        """
-        self._drop_prefetch()
-        wait = math.inf if timeout is None else timeout
-        with closing(self._receiver.each(self._reader(into, direct), wait, until_end=until_end)) as versions:
-            for received in versions:
-                yield _install(self._receiver, received)
-                del received  # So that its memory can serve again, once the caller has let go too.
-                self._drop_prefetch()
+        It outlasts failed reads and trainer restarts, and ends when the subscriber is closed.
 
-    def _reader(self, into: Target | None, direct: bool) -> Callable[[Sources], _Fetched]:
-        return lambda sources: self._receiver.puller.fetch(sources, None if into is None else Targets(into), direct)
+        Args:
+            into: As for `pull`.
+            direct: As for `pull`.
+            timeout: Seconds to wait for each version. By default it waits for ever.
+            until_end: Stop after the last version of a run that closes, and do not wait for the next run.
+        """
+        direct = clean("direct", direct, bool)
+        return self._receiver.follow(lambda request: self._pull(request, into, direct), timeout, until_end)
+
+    def _pull(self, request: Request, into: Target | None, direct: bool) -> Weights:
+        self._drop_prefetch()
+        streams = current_streams()
+
+        def read(session: Session) -> Arrived:
+            targets = None if into is None else session.targets(into)
+            return session.read(targets, direct=direct, streams=streams, last=True)
+
+        return self._receiver.pull(request, read, lambda received: _install(received, streams))
 
     def _drop_prefetch(self) -> None:
-        prefetch, self._prefetch = self._prefetch, None
-        if prefetch:
+        prefetch = self._prefetch
+        if prefetch is not None:
             prefetch.cancel()
+        self._prefetch = None
 
     def close(self) -> None:
-        self._drop_prefetch()
+        """Stop following, and free the connections and the scratch memory. A call in another thread is ended."""
         self._receiver.close()
+        self._drop_prefetch()
 
     def __enter__(self) -> Self:
         return self
@@ -181,9 +192,18 @@ class Subscriber:
         self.close()
 
 
-def _install(receiver: Receiver, received: Received[_Fetched]) -> Weights:
-    started, (plan, tensors) = time.perf_counter(), received.value
-    plan.install()
-    seconds = received.seconds + time.perf_counter() - started
-    offer = receiver.watcher.installed(received.offer)
-    return Weights(tensors, offer.version_id, offer.run_id, offer.step, plan.bytes_read, seconds, offer.trainer_seconds)
+def _install(received: Received[Arrived], streams: Streams) -> Weights:
+    started = time.perf_counter()
+    landing = received.value.landing
+    landing.wait_for(streams)
+    landing.install()
+    offer = received.offer
+    return Weights(
+        tensors=received.value.tensors,
+        version_id=offer.version_id,
+        run_id=offer.run_id,
+        step=offer.step,
+        bytes_read=landing.bytes_read,
+        pull_seconds=received.seconds + time.perf_counter() - started,
+        trainer_seconds=offer.trainer_seconds,
+    )

@@ -12,6 +12,8 @@ from mx_plugins.protocol.rpc import RUN, Client, RpcError
 
 
 class Version(Struct):
+    """A version that has a buffer, or the newest one."""
+
     id: str
     step: int
     age_seconds: float
@@ -23,6 +25,8 @@ class Version(Struct):
 
 
 class Reader(Struct):
+    """A follower, or a reader that was heard from lately."""
+
     id: str
     following: bool
     step: int | None
@@ -31,6 +35,8 @@ class Reader(Struct):
 
 
 class Status(Struct):
+    """What `mx-plugins status --json` prints."""
+
     model_name: str
     run_id: str
     endpoint: str

@@ -55,6 +55,8 @@ def clean_url(text: str) -> str:
 
 
 class VllmServer:
+    """The calls to one server, and what they have shown of its state."""
+
     def __init__(self, url: str, model_name: str, control_address: str) -> None:
         self.url = url
         self.mixed = False
@@ -62,12 +64,14 @@ class VllmServer:
         self._init_info = {"model_name": model_name, "server_url": control_address}
         # vLLM drops a connection after an error, which would fail the resume that follows on it.
         self._http = httpx.Client(base_url=url, trust_env=False, headers={"Connection": "close"})
-        self._tag, self._label = digest(repr(self._init_info).encode())[:8], ""
+        self._tag = digest(repr(self._init_info).encode())[:8]
+        self._label = ""
         self._open = False
         """Some worker may be between the start and the finish of an update."""
         self._marker: str | None = None
         """The weight version that we last gave it. It answers with another once it has restarted."""
-        self._workers, self._failed_calls = 1, 0
+        self._workers = 1
+        self._failed_calls = 0
         self._unchanged: int | None = 0
         """Updates since init that left its checksums as they were; None once one has changed them."""
 
@@ -110,38 +114,34 @@ class VllmServer:
     def check(self, sample: Manifest, deadline: Deadline) -> None:
         """Refuse a server that cannot take versions like the one that `sample` is a slot of."""
         config = self._call("GET", "/server_info", deadline, params={"config_format": "json"})["vllm_config"]
-        model, on_gpu = config["model_config"], config["device_config"]["device"] != "cpu"
+        if problem := self._problem(config, sample):
+            raise ConfigError(f"the vLLM server at {self.url} cannot be updated: {problem}")
+
+    def _problem(self, config: dict[str, Any], sample: Manifest) -> str | None:
+        model = config["model_config"]
         sizes = Counter[str]()
         for tensor in sample.tensors:
             sizes[tensor.dtype] += sum(prod(shard.shape) for shard in tensor.shards)
-        dtype, method = sizes.most_common(1)[0][0].removeprefix("torch."), model["quantization"]
-        here, there = self._init_info["server_url"], urlsplit(self.url).netloc
-        problems = {
-            """it must be started with --weight-transfer-config '{"backend": "modelexpress"}'""": (
-                (config["weight_transfer_config"] or {}).get("backend") != "modelexpress"
-            ),
-            f"it runs in {model['dtype']}, but the weights are {dtype}; set its --dtype or the trainer's dtype": (
-                str(model["dtype"]).removeprefix("torch.") != dtype
-            ),
-            f"it reads only through NIXL, not through the transport {sample.transport}": (
-                not sample.transport.startswith("nixl")
-            ),
-            "it reads only from its own kind of memory; use staging=device, on the kind of device that it runs on": (
-                on_gpu != (sample.memory == "VRAM")
-            ),
-            f"its checkpoint is quantised with {method}; only quantisation at load time can take plain weights": (
-                any(word in (method or "") for word in _CHECKPOINT_FORMATS)
-            ),
-            "ModelExpress cannot update a quantised model that has latent attention": (
-                method is not None and any("kv_b_proj" in tensor.name for tensor in sample.tensors)
-            ),
-            f"it is on another host, so it cannot reach the control plane at {here}": (
-                is_loopback(local_host(here)) and not _is_this_host(there)
-            ),
-        }
-        for problem, found in problems.items():
-            if found:
-                raise ConfigError(f"the vLLM server at {self.url} cannot be updated: {problem}")
+        dtype = sizes.most_common(1)[0][0].removeprefix("torch.")
+        method = model["quantization"]
+        control_address = self._init_info["server_url"]
+        if (config["weight_transfer_config"] or {}).get("backend") != "modelexpress":
+            return """it must be started with --weight-transfer-config '{"backend": "modelexpress"}'"""
+        if str(model["dtype"]).removeprefix("torch.") != dtype:
+            return f"it runs in {model['dtype']}, but the weights are {dtype}; set its --dtype or the trainer's dtype"
+        if not sample.transport.startswith("nixl"):
+            return f"it reads only through NIXL, not through the transport {sample.transport}"
+        if (config["device_config"]["device"] != "cpu") != (sample.memory == "VRAM"):
+            return (
+                "it reads only from its own kind of memory; use staging=device, on the kind of device that it runs on"
+            )
+        if method and any(word in method for word in _CHECKPOINT_FORMATS):
+            return f"its checkpoint is quantised with {method}; only quantisation at load time can take plain weights"
+        if method and any("kv_b_proj" in tensor.name for tensor in sample.tensors):
+            return "ModelExpress cannot update a quantised model that has latent attention"
+        if is_loopback(local_host(control_address)) and not _is_this_host(urlsplit(self.url).netloc):
+            return f"it is on another host, so it cannot reach the control plane at {control_address}"
+        return None
 
     def is_as_we_left_it(self, deadline: Deadline) -> bool:
         return self._call("GET", "/weight_info", deadline)["weight_version"] == self._marker
@@ -156,9 +156,13 @@ class VllmServer:
                 "and ignores a second init; restart it"
             )
         # Whoever paused it may have left it half updated, and may not have lived to count a failed call.
-        self.mixed = self._open = self._call("GET", "/is_paused", deadline)["is_paused"]
-        self._workers, self._unchanged = self._call("GET", "/get_world_size", deadline)["world_size"], 0
-        self._failed_calls = (int(earlier[2]) if earlier else 0) + (self.mixed and self._workers > 1)
+        self.mixed = self._call("GET", "/is_paused", deadline)["is_paused"]
+        self._open = self.mixed
+        self._workers = self._call("GET", "/get_world_size", deadline)["world_size"]
+        self._unchanged = 0
+        self._failed_calls = int(earlier[2]) if earlier else 0
+        if self.mixed and self._workers > 1:
+            self._failed_calls += 1
         # First, so that finding the marker later proves that the init reached the same process.
         self._mark(deadline, f"initialised-{uuid.uuid4().hex[:8]}")
         try:
@@ -181,7 +185,8 @@ class VllmServer:
 
     def update(self, version_id: str, before: object, deadline: Deadline) -> None:
         """Install a READY version in a paused server. On return every worker has it."""
-        was_mixed, self._open = self.mixed, True
+        was_mixed = self.mixed
+        self._open = True
         self._on_workers("/start_weight_update", deadline)
         self.mixed = True
         self._on_workers("/update_weights", deadline, update_info={"version_id": version_id})
@@ -222,13 +227,15 @@ class VllmServer:
             with suppress(_Refused):
                 self._on_workers("/finish_weight_update", deadline)
             self._open = False
-        clean, queued = 0, self._failed_calls * self._workers
+        clean = 0
+        queued = self._failed_calls * self._workers
         while clean < self._failed_calls:
             try:
                 self._init(deadline)
                 clean += 1
             except _Refused:
-                if (queued := queued - 1) < 0:
+                queued -= 1
+                if queued < 0:
                     raise
                 clean = 0
 

@@ -1,0 +1,1 @@
+"""Keeping inference servers on a model's newest version."""
