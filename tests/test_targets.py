@@ -76,3 +76,11 @@ def test_the_key_tells_apart_what_a_plan_depends_on():
     assert key() not in (key(name="b"), key(offset=(1, 0)), key(view=MEMORY[:2, :2].t()), key(view=MEMORY[2:, :2]))
     array = np.zeros((2, 2), np.float32)
     assert key(view=torch.from_numpy(array)) != key(view=torch.from_numpy(array))  # One address, two storages.
+
+
+def test_memory_that_the_key_does_not_name_is_never_planned_for():
+    weight = torch.nn.Parameter(torch.zeros(4, 6))
+    targets = Targets({"a": weight})
+    weight.data = torch.zeros(4, 6)
+    with pytest.raises(LayoutError, match="replaced or moved"):
+        targets.slices(DESCRIBED, TIES)

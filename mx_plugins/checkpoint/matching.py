@@ -8,6 +8,7 @@ import torch
 from mx_plugins.checkpoint.loading import Described, Loaded, trace_loading
 from mx_plugins.checkpoint.unwrap import Unwrapped, clean_names
 from mx_plugins.errors import LayoutError, listing, suggestion
+from mx_plugins.layout.shards import local_tensor
 from mx_plugins.layout.state_dict import tied_keys
 
 
@@ -19,6 +20,7 @@ def match(found: Unwrapped, described: Described) -> dict[str, Loaded]:
     state = _stand_ins(found)
     if is_transformers_model(found.model):
         weights = _by_conversion(found.skeleton(), state, described)
+        _check_absent_are_zero(found, state, weights)
     else:
         weights = _by_name(state, described, is_dict=found.model is None)
     if found.model is not None:
@@ -84,6 +86,16 @@ def _by_conversion(model: Any, state: Mapping[str, torch.Tensor], described: Des
         first, *others = problems
         raise LayoutError(problems[first] + (f"; nor can it fill {listing(others, 3)}" if others else ""))
     return loading.weights
+
+
+def _check_absent_are_zero(found: Unwrapped, state: Mapping[str, torch.Tensor], weights: Mapping[str, Loaded]) -> None:
+    """A checkpoint may lack an optional buffer, such as a bias. It then stands for a model in which that is zero."""
+    filled = {id(state[key]) for key in weights}
+    computed = getattr(found.model, "_keys_to_ignore_on_save", None) or ()
+    for key, tensor in found.tensors.items():
+        absent = id(state[key]) not in filled and key not in computed
+        if absent and tensor.is_floating_point() and local_tensor(key, tensor).any():
+            raise LayoutError(f"the version has no tensor {key}, and it is not zero here")
 
 
 def _check_none_hidden(model: torch.nn.Module, state: Mapping[str, torch.Tensor], described: Described) -> None:

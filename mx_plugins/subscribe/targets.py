@@ -3,17 +3,18 @@
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from mx_plugins.checkpoint.fillable import check_dense, open_dict, open_module
 from mx_plugins.checkpoint.loading import Described, Loaded
-from mx_plugins.checkpoint.matching import match
+from mx_plugins.checkpoint.matching import is_transformers_model, match
 from mx_plugins.checkpoint.unwrap import Unwrapped
 from mx_plugins.errors import LayoutError, suggestion
 from mx_plugins.layout.box import Box
+from mx_plugins.layout.flat import FlatRange
 from mx_plugins.layout.overlap import overlapping_pairs, overlaps_itself
 from mx_plugins.layout.scatter import scatter, within
 from mx_plugins.layout.shards import fingerprint, held_boxes, local_tensor
@@ -67,6 +68,12 @@ class _Destination(NamedTuple):
     memory: torch.Tensor
     slices: list[Slice]
 
+    def views(self) -> list[object]:
+        return [_view_of(part.tensor) for part in self.slices]
+
+    def sources(self, ties: Mapping[str, str]) -> list[object]:
+        return [(ties[part.name], part.offset) for part in self.slices]
+
 
 class Targets:
     """What `into=` shows at this moment. One is made at every pull, so the costly work waits for `slices`."""
@@ -76,17 +83,22 @@ class Targets:
         self._found = _open(into)
         self.tensors: Mapping[str, torch.Tensor]
         """The caller's tensors by name. Of several Slices of one name, the last."""
-        self.key: list[object]
-        """Equal only for the same memory, shown in the same way."""
+        self._labelled: Mapping[str, torch.Tensor]
+        """Every tensor, under a key of its own."""
+        meaning: object
         if isinstance(self._found, Unwrapped):
             self.tensors = self._found.tensors
-            self.key = [type(self._found.model), self._found.flat, *fingerprint(self.tensors)]
+            self._labelled = self._found.tensors
+            meaning = (type(self._found.model), self._found.flat)
         else:
             self.tensors = {each.name: each.tensor for each in self._found}
-            self.key = [(each.name, each.offset) for each in self._found]
-            self.key += fingerprint({str(number): each.tensor for number, each in enumerate(self._found)})
+            self._labelled = {str(number): each.tensor for number, each in enumerate(self._found)}
+            meaning = [(each.name, each.offset) for each in self._found]
         if not self.tensors:
             raise LayoutError("into= holds no tensor to fill")
+        self._fingerprint = fingerprint(self._labelled)
+        self.key = (meaning, self._fingerprint)
+        """Equal only for the same memory, shown in the same way."""
 
     def moved(self) -> bool:
         """Whether `into` shows other memory now than when this was made. It is checked and made ready again, too."""
@@ -95,17 +107,27 @@ class Targets:
     def slices(self, described: Described, ties: Mapping[str, str]) -> list[Slice]:
         """The plain, non-empty views that a version fills. Raises `LayoutError` if it cannot fill the whole target.
 
+        No two overlap, with one exception. Checkpoints may store a transformers model's tied weights apart, so two
+        Slices may have the very same view. The caller must then check that their values are equal.
+
         Args:
             described: The shape and dtype of each of the version's tensors.
             ties: For each of those names, the first name that has the same bytes.
         """
-        if isinstance(self._found, Unwrapped):
-            weights = match(self._found, described)
+        found = self._found
+        # During a prefetch the caller may give a tensor other memory at any time. An alias keeps what the key names.
+        aliases = {label: tensor.detach() for label, tensor in self._labelled.items()}
+        if fingerprint(aliases) != self._fingerprint:
+            raise LayoutError("the target's tensors were replaced or moved during the pull; pull again")
+        if isinstance(found, Unwrapped):
+            weights = match(found, described)
             destinations = [
-                _destination(self._found, key, weights[key], described) for key in self.tensors if key in weights
+                _destination(key, alias, found.flat.get(key), weights[key], described)
+                for key, alias in aliases.items()
+                if key in weights
             ]
         else:
-            destinations = list(map(_as_given, self._found))
+            destinations = list(map(_as_given, found, aliases.values()))
         destinations = [each for each in destinations if each.memory.numel()]
         for destination in destinations:
             if overlaps_itself(destination.memory):
@@ -114,13 +136,8 @@ class Targets:
                 )
             for part in destination.slices:
                 _check_fit(part, described)
-        return [part for destination in _without_twins(destinations, ties) for part in destination.slices]
-
-    def named_as_in(self, catalog: Any) -> Mapping[str, torch.Tensor]:
-        weights = match(self._found, catalog.kinds)
-        if all(len(each.origin.pieces) == 1 and each.origin.inputs == {key} for key, each in weights.items()):
-            return {key: self.tensors[key] for key in weights}
-        return {each.name: each.tensor for each in self.slices(catalog.kinds, dict.fromkeys(catalog.kinds, ""))}
+        compare = isinstance(found, Unwrapped) and is_transformers_model(found.model)
+        return [part for destination in _without_twins(destinations, ties, compare) for part in destination.slices]
 
 
 def _open(into: object) -> Unwrapped | list[Slice]:
@@ -141,18 +158,20 @@ def _memory(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return local_tensor(name, tensor).detach().as_subclass(torch.Tensor)
 
 
-def _as_given(given: Slice) -> _Destination:
-    memory = _memory(given.name, given.tensor)
+def _as_given(given: Slice, tensor: torch.Tensor) -> _Destination:
+    memory = _memory(given.name, tensor)
     return _Destination(f"{given.name} at {given.offset}", memory, [Slice(given.name, given.offset, memory)])
 
 
-def _destination(found: Unwrapped, key: str, loaded: Loaded, described: Described) -> _Destination:
-    memory = _memory(key, found.tensors[key])
-    if key in found.flat:
-        held = found.flat[key].views(memory)
+def _destination(
+    key: str, tensor: torch.Tensor, flat: FlatRange | None, loaded: Loaded, described: Described
+) -> _Destination:
+    memory = _memory(key, tensor)
+    if flat:
+        held = flat.views(memory)
     else:
         whole = Box.whole(memory.shape)
-        held = [(box, memory[place.within(whole)]) for box, place in held_boxes(key, found.tensors[key])]
+        held = [(box, memory[place.within(whole)]) for box, place in held_boxes(key, tensor)]
     return _Destination(key, memory, [part for box, view in held for part in _cut(loaded, box, view, described)])
 
 
@@ -186,23 +205,23 @@ def _can_hold(target: torch.dtype, source: torch.dtype) -> bool:
     return not (source.is_complex or source.is_floating_point) or torch.can_cast(source, target)
 
 
-def _without_twins(destinations: list[_Destination], ties: Mapping[str, str]) -> list[_Destination]:
-    """Of tensors that show the same memory and ask for the same bytes, the first. Any other overlap is refused."""
+def _without_twins(destinations: list[_Destination], ties: Mapping[str, str], compare: bool) -> list[_Destination]:
+    """Of tensors that show the same memory and ask for the same bytes, the first. Any other overlap is refused.
 
-    def wanted(destination: _Destination) -> list[object]:
-        return [(ties[part.name], part.offset, _view_of(part.tensor)) for part in destination.slices]
-
+    With `compare`, tensors that show the same memory but ask for other bytes are both kept.
+    """
     twins = set()
     for earlier, later in overlapping_pairs([each.memory for each in destinations]):
         first = destinations[earlier]
         second = destinations[later]
-        if _view_of(first.memory) != _view_of(second.memory):
+        if _view_of(first.memory) != _view_of(second.memory) or first.views() != second.views():
             raise LayoutError(
                 f"{second.label} and {first.label} overlap in memory here, so filling one would spoil the other"
             )
-        if wanted(first) != wanted(second):
+        if first.sources(ties) == second.sources(ties):
+            twins.add(later)
+        elif not compare:
             raise LayoutError(f"{second.label} and {first.label} are tied here, but are separate in the version")
-        twins.add(later)
     return [each for number, each in enumerate(destinations) if number not in twins]
 
 
