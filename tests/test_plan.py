@@ -2,12 +2,14 @@
 
 import ctypes
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_geometry import shapes, tilings
 
+from mx_plugins import LayoutError
 from mx_plugins.layout import read_plan
 from mx_plugins.layout.box import Box
 from mx_plugins.protocol import manifest
@@ -79,3 +81,39 @@ def test_spread_copies_leave_out_none(sizes, lanes):
         patch.setattr(torch, "get_num_threads", lambda: 1)
         memory_module.SpreadCopies(pairs).run()
     assert all(torch.equal(*pair) for pair in pairs)
+
+
+def test_many_slices_of_a_tensor_in_many_boxes_are_not_paired_all_with_all():
+    """That would take 2.5 billion pairs."""
+    count = 50_000
+    rows = np.column_stack([np.arange(count), np.zeros(count, int)])
+    zeros = np.zeros(count, int)
+    shape = np.tile([1, 8], (count, 1))
+    stored = read_plan.StoredBoxes(np.array([[count, 8]]), zeros, rows, shape, np.arange(count))
+    wanted = read_plan.WantedBoxes(zeros, rows[::-1], shape, shape[:, ::-1], zeros + 2, zeros, zeros > 0)
+    plan = read_plan.plan_reads(stored, wanted, 16)
+    assert plan.scratch_bytes == (plan.nbytes,) == (16 * count,)
+    assert plan.copies.wanted.tolist() == list(reversed(range(count)))
+
+
+@given(st.data(), shapes, st.booleans(), st.booleans())
+def test_two_names_may_fill_one_view_only_if_they_are_equal(data, shape, equal, direct):
+    wholes = {"a": torch.randn(shape)}
+    wholes["b"] = wholes["a"].clone()
+    if not equal:
+        wholes["b"].view(-1)[data.draw(st.integers(0, wholes["b"].numel() - 1))] += 1
+    memory = []
+    tables = list(tables_of(data, wholes, memory))
+    target = torch.zeros(shape)
+    landing = Landing(Catalog(tables), [Slice(name, (0,) * len(shape), target) for name in wholes], direct)
+    for batch in landing.batches(tables, direct=False):
+        for remote, local, length in batch.spans.tolist():
+            ctypes.memmove(local, remote, length)
+    assert not landing.written_directly
+    if equal:
+        landing.check()
+        landing.install()
+        assert torch.equal(target, wholes["a"])
+    else:
+        with pytest.raises(LayoutError, match="b and a are tied here, but differ"):
+            landing.check()

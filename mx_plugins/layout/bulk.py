@@ -85,21 +85,21 @@ class Boxes:
         self._shapes = shapes
         self.tensor = tensor
         self.width = int(wholes.lengths.max(initial=1))
-        self._whole = wholes.rows(self.width, 1)
+        self.tensor_shapes = wholes.rows(self.width, 1)
         outside = (offsets.lengths != wholes.lengths[tensor]) | (sizes.lengths != offsets.lengths)
         if not outside.any():
             self.offset = offsets.rows(self.width, 0)
             self.shape = sizes.rows(self.width, 1)
-            outside = (self.offset + self.shape > self._whole[tensor]).any(1)
+            outside = (self.offset + self.shape > self.tensor_shapes[tensor]).any(1)
         if outside.any():
             box = int(outside.argmax())
             name = list(shapes)[tensor[box]]
             raise LayoutError(
                 f"{name}: the box at {offsets.at(box)} of shape {sizes.at(box)} is not inside its shape {shapes[name]}"
             )
-        numels = self._whole.prod(1)
+        numels = self.tensor_shapes.prod(1)
         self._bases = numels.cumsum() - numels
-        self._strides = strides_of(self._whole)
+        self._strides = strides_of(self.tensor_shapes)
 
     def _firsts(self) -> np.ndarray:
         """Where each box starts, if all the tensors are flattened and laid end to end."""
@@ -122,7 +122,7 @@ class Boxes:
         How often an element is held is the sum of the signed box corners at or before it. The cover is therefore
         exact if and only if the corners inside a tensor cancel, but for one at its origin.
         """
-        inner = self.offset + self.shape < self._whole[self.tensor]
+        inner = self.offset + self.shape < self.tensor_shapes[self.tensor]
         if (1 << inner.sum(1)).sum() > MAX_CORNERS:
             raise LayoutError(f"the boxes have more than {MAX_CORNERS:,} corners")
         box = np.arange(len(inner))
@@ -134,7 +134,7 @@ class Boxes:
             corners = np.append(corners, corners[more] + steps[box[more], dim])
             box = np.append(box, box[more])
             signs = np.append(signs, -signs[more])
-        origins = self._bases[self._whole.all(1)]
+        origins = self._bases[self.tensor_shapes.all(1)]
         places, place = np.unique(np.append(corners, origins), return_inverse=True)
         sums = np.bincount(place, np.append(signs, np.full(len(origins), -1)))
         if sums.any():

@@ -18,8 +18,10 @@ FREE_DESCRIPTORS = 4096
 
 @dataclass(frozen=True)
 class StoredBoxes:
-    """The boxes of a version, sorted by tensor. Each is stored contiguously, in row-major order."""
+    """The boxes of a version, sorted by tensor and offset. Each is stored contiguously, in row-major order."""
 
+    tensor_shapes: np.ndarray
+    """Unlike the columns below, it has a row for each tensor."""
     tensor: np.ndarray
     offset: np.ndarray
     shape: np.ndarray
@@ -142,11 +144,26 @@ def plan_reads(stored: StoredBoxes, wanted: WantedBoxes, alignment: int) -> Read
     return ReadPlan(scratch_bytes, _split_into_spans(leaders, reads, wanted.itemsize[leaders.wanted]), copies)
 
 
+def _extent(boxes: StoredBoxes | WantedBoxes, tensor_shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last element of each box, if all the tensors are flattened and laid end to end."""
+    numels = tensor_shapes.prod(1)
+    strides = strides_of(tensor_shapes)[boxes.tensor]
+    first = (numels.cumsum() - numels)[boxes.tensor] + dot(boxes.offset, strides)
+    return first, first + dot(boxes.shape - 1, strides)
+
+
+def _candidates(stored: StoredBoxes, wanted: WantedBoxes) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a wanted box and a stored one that may meet. All pairs of a tensor's would be too many."""
+    stored_first, stored_last = _extent(stored, stored.tensor_shapes)
+    wanted_first, wanted_last = _extent(wanted, stored.tensor_shapes)
+    start = np.searchsorted(np.maximum.accumulate(stored_last), wanted_first, "left")
+    stop = np.searchsorted(stored_first, wanted_last, "right")
+    want, nth = expand(stop - start)
+    return want, start[want] + nth
+
+
 def _find_overlaps(stored: StoredBoxes, wanted: WantedBoxes) -> _Overlaps:
-    first = np.searchsorted(stored.tensor, wanted.tensor, "left")
-    last = np.searchsorted(stored.tensor, wanted.tensor, "right")
-    want, nth = expand(last - first)
-    box = first[want] + nth
+    want, box = _candidates(stored, wanted)
     start = np.maximum(wanted.offset[want], stored.offset[box])
     stop = np.minimum((wanted.offset + wanted.shape)[want], (stored.offset + stored.shape)[box])
     rows = np.flatnonzero((stop > start).all(1))

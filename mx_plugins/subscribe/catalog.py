@@ -98,7 +98,7 @@ class Catalog:
             boxes.prove_coverage()
         except LayoutError as error:
             raise PullError(f"the version is not complete. {error}") from None
-        self.boxes = StoredBoxes(boxes.tensor, boxes.offset, boxes.shape, origins[kept])
+        self.boxes = StoredBoxes(boxes.tensor_shapes, boxes.tensor, boxes.offset, boxes.shape, origins[kept])
 
     def _agreed_specs(self, tables: Sequence[SlotTable], tensor: np.ndarray) -> dict[str, TensorSpec]:
         numbers: dict[TensorSpec, int] = {}

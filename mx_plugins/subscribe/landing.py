@@ -161,7 +161,9 @@ class Landing:
             starts = np.maximum(copies.offset[row], copies.offset[others])
             stops = np.minimum(ends[row], ends[others])
             for met in np.flatnonzero((stops > starts).all(1)):
-                yield _Tie(names, region(row, starts[met], stops[met]), region(others[met], starts[met], stops[met]))
+                yield _Tie(
+                    names, region(row, starts[met], stops[met]), region(int(others[met]), starts[met], stops[met])
+                )
 
     @property
     def slots(self) -> set[int]:

@@ -207,6 +207,9 @@ class Worker:
         self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
         self._current: Job[Any] | None = None
         self._last_notice = ""
+        self._serving = True
+        self._ended = False
+        """Not `Thread.is_alive`, which an interrupt can turn false for good."""
         self.stopping = False
         # Python waits for other threads before it runs exit handlers, and this one may be waiting for a trainer.
         self._thread = threading.Thread(target=self._serve, args=[finish], name=name, daemon=True)
@@ -226,7 +229,11 @@ class Worker:
             job.run()
             self._current = None
             del job
-        finish()
+        self._serving = False
+        try:
+            finish()
+        finally:
+            self._ended = True
 
     def submit(self, job: Job[T]) -> Job[T]:
         self._jobs.put(job)
@@ -252,7 +259,7 @@ class Worker:
         tick = PATIENCE / (20 if stop is None else 200)
         noticed = None
         while not job.wait(tick) and not (stop and stop.is_set()):
-            if not self._thread.is_alive() and not job.done:
+            if not self._serving and not job.done:
                 raise Cancelled("the call was cancelled")
             since = job.waiting_since
             if since != noticed and time.monotonic() - since > PATIENCE - 2 * tick:
@@ -273,7 +280,7 @@ class Worker:
         """Returns whether the thread has ended."""
         if not self.inherited and self._thread is not threading.current_thread():
             self._thread.join(seconds)
-        return not self._thread.is_alive()
+        return self._ended
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
