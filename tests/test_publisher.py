@@ -168,15 +168,15 @@ def test_release_waits_for_the_reader_of_live_storage(url):
         publication.release()
 
 
-def test_entries_that_are_not_floats_are_logged_and_left_alone(url, caplog):
+def test_entries_that_are_not_tensors_are_logged_and_left_alone(url, caplog):
     with publisher(url) as trainer, Subscriber("m", url) as reader:
         trainer.bind({"w": torch.ones(2), "count": torch.tensor([5]), "extra_state": None})
         trainer.publish(1)
-        assert "count, extra_state" in caplog.text
-        assert reader.pull().tensors.keys() == {"w"}
+        assert "not tensors: extra_state" in caplog.text
+        assert reader.pull().tensors.keys() == {"w", "count"}
         target = {"w": torch.zeros(2), "count": torch.tensor([9]), "extra_state": None}
         reader.pull(into=target)
-        assert (target["w"].tolist(), target["count"].tolist()) == ([1, 1], [9])
+        assert (target["w"].tolist(), target["count"].tolist()) == ([1, 1], [5])
 
 
 def test_a_tied_name_adds_no_bytes_and_is_read_once(url):
@@ -221,7 +221,7 @@ def freed():
     [
         (lambda: {"bad": torch.ones(2, device="meta")}, "bad is a meta tensor"),
         (lambda: {"bad": freed()}, "storage of bad has been freed"),
-        (lambda: {"count": torch.tensor(1)}, "nothing to publish"),
+        (lambda: {"note": "text", "empty": torch.ones(0)}, "nothing to publish"),
         (lambda: [torch.ones(2)], "expected a state dict or a module"),
     ],
 )

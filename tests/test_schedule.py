@@ -5,7 +5,7 @@ import torch
 from support import control, leased, published_steps, publisher
 
 from mx_plugins import ControlServer, PublishConfig, PublishError, Subscriber
-from mx_plugins.layout.state_dict import bind_plain
+from mx_plugins.checkpoint.binding import bind_plain
 from mx_plugins.protocol import runs
 from mx_plugins.publish.schedule import Schedule
 

@@ -10,6 +10,7 @@ from mx_plugins.layout.flat import FlatRange
 
 FLAT_PARAMETER = "_flat_param"
 """The name under which a unit's flat parameter may be registered in place of the parameters that it holds."""
+_MARKS = ("_has_been_cloned", "_is_flat_param", "_fsdp_flattened", "local_shards")
 
 
 class FlatShard(NamedTuple):
@@ -34,6 +35,7 @@ def flat_shards(unit: Any) -> Iterator[FlatShard]:
     shard = (flat._local_shard if _is_in_use(flat) else flat).detach()
     # Under use_orig_params, a parameter that was given new storage is copied back only by the next forward pass.
     may_move = handle._use_orig_params and not _is_in_use(flat) and not handle._skipped_use_sharded_views
+    group = handle.process_group if handle.uses_sharded_strategy else None
     found = {}
     for (name, owner, _), shape, strides, part in zip(
         flat._param_infos, flat._shapes, flat._strides, flat._shard_param_infos, strict=True
@@ -46,7 +48,8 @@ def flat_shards(unit: Any) -> Iterator[FlatShard]:
             if own.numel() != count:
                 raise LayoutError(f"FSDP's shard of a {type(owner).__name__}'s {name} has been emptied or resized")
             local = (own.permute(order) if own.ndim > 1 else own).detach().reshape(-1)
-        found[owner, name] = FlatShard(owner, name, local, FlatRange(tuple(shape), order, start, start + count))
+        held = FlatRange(tuple(shape), order, start, start + count, group, handle.device)
+        found[owner, name] = FlatShard(owner, name, local, held)
     yield from found.values()
     for name, owner, _, first_name, first_owner, _ in flat._shared_param_infos:
         yield found[first_owner, first_name]._replace(owner=owner, name=name)
@@ -59,9 +62,14 @@ def _is_in_use(flat: Any) -> bool:
     return hasattr(flat, "_mp_shard") and flat.untyped_storage() is flat._mp_shard.untyped_storage()
 
 
-def saved_buffer_dtypes(unit: Any) -> dict[str, torch.dtype]:
-    """The dtypes that FSDP's state dict gives back to buffers that its mixed precision casts, by name in the unit."""
-    return dict(unit._buffer_name_to_orig_dtype) if unit.mixed_precision.buffer_dtype else {}
+def saved_buffer_dtypes(unit: Any) -> dict[torch.Tensor, torch.dtype]:
+    """The dtypes that FSDP's state dict gives back to the buffers that its mixed precision casts."""
+    if unit.mixed_precision.buffer_dtype is None:
+        return {}
+    from torch.distributed.fsdp._common_utils import clean_tensor_name
+
+    dtypes = unit._buffer_name_to_orig_dtype
+    return {buffer: dtypes.get(clean_tensor_name(name), buffer.dtype) for name, buffer in unit.module.named_buffers()}
 
 
 def drop_gathered(unit: Any) -> None:
@@ -74,5 +82,15 @@ def drop_gathered(unit: Any) -> None:
 
 
 def is_copy(value: object) -> bool:
-    """Whether a state dict's entry is one that FSDP1 made: a gathered clone, a flat parameter or a `ShardedTensor`."""
-    return hasattr(value, "_has_been_cloned") or hasattr(value, "_is_flat_param") or hasattr(value, "local_shards")
+    """Whether a dict's entry is one that FSDP1 made: a gathered clone, a flattened part or a `ShardedTensor`."""
+    return any(hasattr(value, mark) for mark in _MARKS)
+
+
+def made_state_dict(state: object) -> bool:
+    """Whether `state_dict()` passed through FSDP1 to make this dict, which records the path of every module."""
+    return any("_fsdp_wrapped_module" in path for path in getattr(state, "_metadata", ()))
+
+
+def makes_sharded_copies(module: Any) -> bool:
+    """Whether this is an FSDP1 wrapper whose state dict holds DTensors, which are copies and bear no mark."""
+    return bool(getattr(vars(module).get("_state_dict_config"), "_use_dtensor", False))

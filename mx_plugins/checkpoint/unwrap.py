@@ -69,7 +69,9 @@ class Unwrapped:
 
     def shape(self, name: str) -> Shape:
         """The shape of the whole tensor, of which this rank may hold a part."""
-        return self.flat[name].shape if name in self.flat else tuple(self.tensors[name].shape)
+        if name in self.flat:
+            return self.flat[name].shape
+        return tuple((self.tensors[name] if name in self.tensors else self.adapter_tensors[name]).shape)
 
     def skeleton(self) -> Any:
         """A copy of `model` with no wrapper at any depth, whose parameters are meta tensors of their whole shapes.
@@ -120,6 +122,17 @@ def _wrapper_kind(kind: type) -> str | None:
     return next((name for name in names if name in _WRAPPERS), None)
 
 
+@lru_cache(maxsize=1024)
+def own_class(kind: type[Module]) -> type[Module]:
+    """The class that a module had before `fully_shard` or `replicate` gave it one that they derived from it."""
+    for base in kind.__mro__:
+        if not any(each.__module__.startswith("torch.distributed.") for each in base.__mro__) and issubclass(
+            base, Module
+        ):
+            return base
+    return kind
+
+
 def _wrapped(wrapper: Any, kind: str) -> Module:
     if kind == _SAVED_MODULE and not wrapper.disable_adapters:
         active = wrapper.active_adapters
@@ -140,11 +153,12 @@ def _children(module: Module) -> Iterator[tuple[str, Module]]:
 
 def _bare_copy(module: Module, path: str, parameters: Mapping[str, dict[str, torch.nn.Parameter]]) -> Module:
     module = _innermost(module)
-    bare = object.__new__(type(module))
+    bare = object.__new__(own_class(type(module)))
     children = {name: _bare_copy(child, f"{path}.{name}".lstrip("."), parameters) for name, child in _children(module)}
     own = parameters.get(path, {})
-    attributes = {name: value for name, value in vars(module).items() if name not in own}
-    absent = {name: None for name, value in module._parameters.items() if value is None}
+    # Copies, since FSDP1 sets and deletes attributes in a forward pass, which another thread may be running.
+    attributes = {name: value for name, value in vars(module).copy().items() if name not in own}
+    absent = {name: None for name, value in module._parameters.copy().items() if value is None}
     vars(bare).update(attributes, _modules=children, _parameters=absent | own, _state_dict_pre_hooks={})
     return bare
 

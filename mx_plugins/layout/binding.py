@@ -37,9 +37,11 @@ class Binding:
     replicas: Callable[[], Iterable[Replica]]
     """Collective: this rank's tensors, once synced."""
     reference: Callable[[], Iterable[tuple[str, torch.Tensor]]]
-    """Collective: the engine's own gathered export, a tensor at a time."""
+    """Collective: every name of the engine's own gathered export, a tensor at a time."""
     merged: Collection[str]
     """The names that have a LoRA adapter merged in."""
+    wire_dtype: Callable[[str, torch.dtype], torch.dtype] | None = None
+    """The dtype in which a name must be published, given its dtype in `reference`. Without it, any float will do."""
 
 
 def is_row_parallel(module: torch.nn.Module) -> bool:

@@ -1,9 +1,61 @@
-"""Merging a low-rank adapter into the part of its base weight that a rank holds."""
+"""Merging low-rank adapters into the part of their base weight that a rank holds."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple, Protocol
 
 import torch
 
 from mx_plugins.layout.box import Box
 from mx_plugins.layout.shards import Held
+
+
+class Update(NamedTuple):
+    """`scale * (b @ a)`, to be added to a weight. Both factors are whole."""
+
+    b: torch.Tensor
+    """Its dimensions are the weight's leading ones, then the rank."""
+    a: torch.Tensor
+    """Its dimensions are the first `shared` of the weight's, then the rank, then those that `b` lacks."""
+    scale: float
+    shared: int = 0
+    roundings: tuple[torch.dtype, ...] = ()
+    """The dtypes that the engine's own merge passes the product through."""
+
+    def within(self, box: Box) -> torch.Tensor:
+        """One box of the update, computed in at least fp32."""
+        index = box.within(Box.whole(box.shape))
+        rows = index[: self.b.ndim - 1]
+        columns = index[self.b.ndim - 1 :]
+        precise = torch.promote_types(self.b.dtype, torch.float32)
+        left = self.b[rows].to(precise).flatten(self.shared, -2)
+        right = self.a[(*rows[: self.shared], slice(None), *columns)].to(precise)
+        with torch.autocast(left.device.type, enabled=False):
+            product = left @ right.reshape(*right.shape[: self.shared + 1], -1)
+        product = product.view(box.shape).mul_(self.scale)
+        for dtype in self.roundings:
+            product = product.to(dtype)
+        return product
+
+
+class Adapter(Protocol):
+    """What adapts one weight of a state dict."""
+
+    @property
+    def factors(self) -> Collection[str]:
+        """The keys of its own tensors in the state dict."""
+
+    def updates(self, whole: Callable[[str], torch.Tensor]) -> list[Update]:
+        """What it adds to the weight now. `whole` gathers the tensor under a key."""
+
+    def identity(self, state: Mapping[str, torch.Tensor]) -> object:
+        """Hashable, and equal for two adapters only if they add the same, so that tied weights stay tied."""
+
+
+def merge_updates(base: torch.Tensor, box: Box, updates: Iterable[Update]) -> torch.Tensor:
+    """The values `base` of one box of a weight, with each update added in turn, in `base`'s dtype."""
+    for update in updates:
+        base = (base + update.within(box).to(base.device)).to(base.dtype)
+    return base
 
 
 def merge_adapter(base: torch.Tensor, held: Held, b: torch.Tensor, a: torch.Tensor, scale: float) -> torch.Tensor:
@@ -13,9 +65,6 @@ def merge_adapter(base: torch.Tensor, held: Held, b: torch.Tensor, a: torch.Tens
     """
     merged = torch.empty_like(base)
     for box, place in held:
-        *rows, columns = box.within(Box.whole(box.shape))
-        left, right = b[tuple(rows)].float(), a[(*rows[: a.ndim - 2], slice(None), columns)].float()
-        delta = left.flatten(a.ndim - 2, -2) @ right
         index = place.within(Box.whole(base.shape))
-        merged[index] = base[index].float() + scale * delta.view(box.shape)
+        merged[index] = merge_updates(base[index], box, [Update(b, a, scale, shared=a.ndim - 2)])
     return merged

@@ -32,6 +32,7 @@ class Offer(msgspec.Struct, array_like=True):
     aliases: dict[str, str]
     entries: list[Entry]
     empties: dict[str, tuple[Shape, str]] = {}
+    rank_local: set[str] = set()
 
     @classmethod
     def of(cls, layout: Layout, *, shapes: bool = True) -> "Offer":
@@ -39,7 +40,7 @@ class Offer(msgspec.Struct, array_like=True):
             Entry(source.name, source.box, str(source.dtype), source.dtype.itemsize) for source in layout.sources
         ]
         empties = {name: (shape, str(dtype)) for name, (shape, dtype) in layout.empties.items()}
-        return cls(layout.shapes if shapes else {}, layout.aliases, entries, empties)
+        return cls(layout.shapes if shapes else {}, layout.aliases, entries, empties, layout.rank_local)
 
 
 class Share(msgspec.Struct, array_like=True):
@@ -75,7 +76,10 @@ def divide(engine: str, offers: Sequence[Offer], mirror: bool) -> Division:
     shapes, aliases = _prove(offers, list(holders))
 
     shared: dict[tuple[int, ...], list[Entry]] = defaultdict(list)
+    rank_local = set[str]().union(*(offer.rank_local for offer in offers))
     for entry, group in holders.items():
+        if entry.name in rank_local:
+            group = [min(group, key=lambda party: parties[party][0])]
         shared[tuple(group)].append(entry)
     given: list[list[tuple[Entry, Box]]] = [[] for _ in parties]
     for members, entries in shared.items():

@@ -101,6 +101,10 @@ class Layout:
     origins: dict[str, Origin] = field(default_factory=dict)
     empties: dict[str, tuple[Shape, torch.dtype]] = field(default_factory=dict)
     """The tensors that have no elements, and so appear in no other field."""
+    added_aliases: set[str] = field(default_factory=set)
+    """The aliases that the export leaves out."""
+    rank_local: set[str] = field(default_factory=set)
+    """Names whose replicas may rightly differ, such as running statistics. The first rank's are published."""
 
     @property
     def untraced(self) -> dict[str, Origin]:
@@ -122,7 +126,9 @@ class Layout:
         """
         owners = [owner for owner, origin in self.origins.items() if origin.inputs == {key}]
         if owners and name not in self.shapes:
-            self.shapes[name], self.aliases[name] = self.shapes[owners[0]], owners[0]
+            self.shapes[name] = self.shapes[owners[0]]
+            self.aliases[name] = owners[0]
+            self.added_aliases.add(name)
 
 
 def lay_out(

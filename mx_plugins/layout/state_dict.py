@@ -1,62 +1,39 @@
-"""Binding a state dict of tensors and DTensors, as it is or through a function that renames and re-indexes it."""
+"""Binding a state dict of tensors and their shards, as it is or through a function that renames and re-indexes it."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, LayoutError, listing
+from mx_plugins.errors import LayoutError, listing
 from mx_plugins.layout.binding import Binding, Replica
-from mx_plugins.layout.lora import merge_adapter
-from mx_plugins.layout.shards import Held, held_boxes, local_tensor, shard_pieces
+from mx_plugins.layout.box import Box, Shape
+from mx_plugins.layout.flat import FlatRange
+from mx_plugins.layout.lora import Adapter, merge_updates
+from mx_plugins.layout.shards import held_boxes, local_tensor, shard_pieces
 from mx_plugins.layout.source import DERIVED, EXPORTED, lay_out
 from mx_plugins.layout.trace import Traced
 
-logger = logging.getLogger(__name__)
-
 StateDict = Mapping[str, torch.Tensor]
 Export = Callable[[dict[str, torch.Tensor]], StateDict]
+Named = Iterator[tuple[str, torch.Tensor]]
 
 
-class Adapter(NamedTuple):
-    """The keys of a LoRA adapter's two matrices, and its scale."""
+def tied_keys(state: StateDict, adapters: Mapping[str, Adapter] = {}, keys: Collection[str] = ()) -> dict[str, str]:
+    """For each of `keys`, or else each key, the first whose tensor is the same view of the same memory.
 
-    a: str
-    b: str
-    scale: float
-
-    def merge(self, state: StateDict, base: torch.Tensor, held: Held) -> torch.Tensor:
-        """Collective if the matrices are DTensors."""
-        return merge_adapter(base, held, gathered(state[self.b]), gathered(state[self.a]), self.scale)
-
-
-def read_state(model: StateDict | torch.nn.Module) -> Mapping[str, object]:
-    if isinstance(model, torch.nn.Module):
-        return model.state_dict(keep_vars=True)
-    if not isinstance(model, Mapping):
-        raise LayoutError(f"expected a state dict or a module, not a {type(model).__name__}")
-    return model
-
-
-def float_tensors(state: Mapping[str, object]) -> dict[str, torch.Tensor]:
-    return {
-        name: value for name, value in state.items() if isinstance(value, torch.Tensor) and value.is_floating_point()
-    }
-
-
-def tied_keys(state: StateDict) -> dict[str, str]:
-    """For each key, the first key whose tensor is the same view of the same memory."""
+    Weights that `adapters` change in different ways are not tied.
+    """
     first: dict[object, str] = {}
     owners = {}
-    for key, tensor in state.items():
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    for key in keys or state:
+        tensor = state[key]
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
         address = (local.device, local.data_ptr()) if local.layout is torch.strided and local.data_ptr() else id(tensor)
-        owners[key] = first.setdefault((address, tensor.shape, tensor.stride(), tensor.dtype), key)
+        adapted = adapters[key].identity(state) if key in adapters else ()
+        owners[key] = first.setdefault((address, tensor.shape, tensor.stride(), tensor.dtype, adapted), key)
     return owners
 
 
@@ -68,142 +45,193 @@ def bind_state_dict(
     keep_fp32: Collection[str],
     export: Export = dict,
     adapters: Mapping[str, Adapter] = {},
-    replica_group: Callable[[torch.Tensor], str] = lambda tensor: "",
+    replica_group: Callable[[str, torch.Tensor], str] = lambda key, tensor: "",
+    *,
+    flat: Mapping[str, FlatRange] = {},
+    bundle: Callable[[str], str] = str,
 ) -> Binding:
     """Bind what `export` makes of the state dict that `read` gives.
 
-    Tensors from `keep_fp32` keys are not cast to `dtype`. `adapters` are merged into the weights under their keys.
+    Args:
+        engine: Starts the slot ids.
+        read: Gives the live state dict, without communicating.
+        dtype: What floating-point tensors are cast to, if anything.
+        keep_fp32: The keys whose tensors are not cast.
+        export: Makes the published names and layouts of a state dict, or of a part of one.
+        adapters: Merged into the weights under their keys.
+        replica_group: Gives `Replica.group`.
+        flat: What the tensors that are flat shards hold, by key.
+        bundle: Gives one name to the keys that `export` can only convert together.
     """
-    state = read()
-    held = {key: held_boxes(key, tensor) for key, tensor in state.items()}
-    owners = tied_keys(state)
-    factors = {key for adapter in adapters.values() for key in (adapter.a, adapter.b)}
-    inputs: dict[str, torch.Tensor] = {}
-    for key, owner in owners.items():
-        if key not in factors:
-            pieces = shard_pieces(DERIVED + owner if owner in adapters else owner, held[key])
-            inputs[key] = Traced.input(owner, state[key].shape, state[key].dtype, pieces)
-    kept = {owners[key] for key in keep_fp32}
-    layout = lay_out(export(inputs).items(), lambda own, keys: own if dtype is None or kept & set(keys) else dtype)
-    untraced = layout.untraced
+    bound = _BoundState(read, export, adapters, flat, bundle)
+    kept = {bound.owners[key] for key in keep_fp32}
 
-    ties = [(key, owner) for key, owner in owners.items() if key != owner]
+    def cast(own: torch.dtype, keys: Collection[str]) -> torch.dtype:
+        return dtype if dtype and own.is_floating_point and kept.isdisjoint(keys) else own
 
-    def live() -> StateDict:
-        state = read()
-        for key, owner in ties:
-            if key in state and owner in state and tied_keys({owner: state[owner], key: state[key]})[key] != owner:
-                raise LayoutError(f"{key} was tied to {owner} at bind, and no longer is")
-        return state
+    layout = lay_out(export(bound.traced_inputs()).items(), cast)
+    inputs = {name: origin.inputs for name, origin in layout.origins.items()}
+    untraced = {name: inputs[name] for name in layout.untraced}
 
-    def whole(state: StateDict, key: str) -> torch.Tensor:
-        tensor = gathered(state[key])
-        return adapters[key].merge(state, tensor, held_boxes(key, tensor)) if key in adapters else tensor
-
-    def exported(names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """The engine's own export of these names, gathering only the inputs of a few at a time."""
-        state, groups = read(), defaultdict(list)
-        for name in names:
-            groups[layout.origins[name].inputs].append(name)
-        for keys, group in groups.items():
-            given = {key: whole(state, owners[key]) for key in inputs if owners[key] in keys}
-            while True:
-                try:
-                    tensors = export(dict(given))
-                    break
-                except KeyError as missing:  # It exports some tensors only together.
-                    if (key := missing.args[0]) in given or key not in inputs:
-                        raise
-                    given[key] = whole(state, owners[key])
-            yield from ((name, tensors[name]) for name in group)
-
-    def derive(_: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        state = read() if adapters else {}
-        for key, adapter in adapters.items():
-            yield DERIVED + key, adapter.merge(state, local_tensor(key, state[key]), held[key])
+    def derive(wanted: Collection[str]) -> Named:
+        yield from bound.merged(wanted)
         if untraced:
-            yield from ((EXPORTED + name, tensor) for name, tensor in exported(untraced))
+            exported = bound.exported(untraced)
+            yield from ((EXPORTED + name, tensor) for name, tensor in exported if name in untraced)
 
     def replicas() -> Iterator[Replica]:
         for key, tensor in read().items():
-            if owners[key] == key:
-                yield Replica(key, str([box for box, _ in held[key]]), replica_group(tensor), local_tensor(key, tensor))
+            if bound.owners[key] == key:
+                yield Replica(key, bound.part(key), replica_group(key, tensor), local_tensor(key, tensor))
 
-    collectives = ["gathering LoRA adapters"] * bool(adapters) + [f"gathering {listing(untraced)}"] * bool(untraced)
+    def wire_dtype(name: str, own: torch.dtype) -> torch.dtype:
+        return layout.empties[name][1] if name in layout.empties else cast(own, inputs.get(name, ()))
+
+    collectives = []
+    if bound.gathers_adapters:
+        collectives.append("gathering LoRA adapters")
+    if untraced:
+        collectives.append(f"gathering {listing(untraced)}")
     return Binding(
         engine=engine,
         layout=layout,
-        live=live,
+        live=bound.live,
         derive=derive,
         collectives=tuple(collectives),
         replicas=replicas,
-        reference=lambda: exported(layout.origins),
-        merged={name for name, origin in layout.origins.items() if origin.inputs & adapters.keys()},
+        reference=lambda: bound.exported(inputs, everything=True),
+        merged={name for name, keys in inputs.items() if not keys.isdisjoint(adapters)},
+        wire_dtype=wire_dtype,
     )
 
 
-def bind_plain(
-    model: StateDict | torch.nn.Module, config: PublishConfig, keep_fp32: Collection[str], row_parallel: Collection[str]
-) -> Binding:
-    """Bind a model's floating-point tensors under their own names. The last two arguments hold name patterns."""
-    everything = read_state(model)
-    state = float_tensors(everything)
-    if skipped := [name for name in everything if name not in state]:
-        logger.warning("Not publishing entries that are not floating-point tensors: %s", listing(skipped))
-    dtype = getattr(torch, config.dtype) if config.dtype else None
-    # `Module.state_dict()` gives detached views, which keep the old values alive if the model takes new storage.
-    views = {key: tensor for key, tensor in state.items() if not isinstance(tensor, torch.nn.Parameter)}
-    detached = hasattr(model, "_metadata") and not isinstance(model, torch.nn.Module)
-    abandoned = _watch_owners(views if detached and len(views) == len(state) else {})
+class _BoundState:
+    """What this rank held of a state dict at bind, and the ways to read it since."""
 
-    def read() -> StateDict:
-        if keys := abandoned():
-            raise LayoutError(
-                f"the storage of {listing(keys)} moved after bind, so the state dict no longer shows the model; "
-                "bind the module itself, which is followed"
-            )
-        return float_tensors(read_state(model))
-
-    binding = bind_state_dict("torch", read, dtype, fp32_keys(state, keep_fp32))
-    if config.rollout_tp > 1:
-        plan = getattr(getattr(model, "config", None), "base_model_tp_plan", None) or {}
-        patterns = row_parallel or [f"*{layer}.weight" for layer, style in plan.items() if "rowwise" in style]
-        if not patterns:
-            raise ConfigError(
-                "rollout_tp needs the row-parallel weights: bind a transformers model, or pass row_parallel="
-            )
-        binding.layout.tile(
-            {key for key in state if state[key].ndim > 1 and _matches(key, patterns)}, config.rollout_tp
+    def __init__(
+        self,
+        read: Callable[[], StateDict],
+        export: Export,
+        adapters: Mapping[str, Adapter],
+        flat: Mapping[str, FlatRange],
+        bundle: Callable[[str], str],
+    ) -> None:
+        self._read = read
+        self._export = export
+        self._adapters = adapters
+        self._flat = flat
+        self._bundle = bundle
+        state = read()
+        self._held = {key: held_boxes(key, tensor) for key, tensor in state.items() if key not in flat}
+        self.owners = tied_keys(state, adapters)
+        self._ties = [(owner, key) for key, owner in self.owners.items() if key != owner]
+        factors = {key for adapter in adapters.values() for key in adapter.factors}
+        self._inputs: dict[str, tuple[Shape, torch.dtype]] = {
+            key: (flat[key].shape if key in flat else tuple(tensor.shape), tensor.dtype)
+            for key, tensor in state.items()
+            if key not in factors
+        }
+        self.gathers_adapters = any(
+            flat[key].group is not None if key in flat else isinstance(state[key], DTensor) for key in factors
         )
-    return binding
+
+    def traced_inputs(self) -> dict[str, torch.Tensor]:
+        inputs: dict[str, torch.Tensor] = {}
+        for key, (shape, dtype) in self._inputs.items():
+            owner = self.owners[key]
+            source = DERIVED + owner if owner in self._adapters else owner
+            pieces = self._flat[key].pieces(source) if key in self._flat else shard_pieces(source, self._held[key])
+            inputs[key] = Traced.input(owner, shape, dtype, pieces)
+        return inputs
+
+    def part(self, key: str) -> str:
+        """Equal on the ranks that hold the same part of a tensor."""
+        if key in self._flat:
+            return f"{self._flat[key].start} to {self._flat[key].stop}"
+        return str([box for box, _ in self._held[key]])
+
+    def live(self) -> StateDict:
+        state = self._read()
+        for owner, key in self._ties:
+            if key in state and owner in state and tied_keys(state, self._adapters, (owner, key))[key] != owner:
+                raise LayoutError(f"{key} was tied to {owner} at bind, and no longer is")
+        return state
+
+    def merged(self, wanted: Collection[str]) -> Named:
+        """Collective if the adapters are sharded: this rank's part of each wanted weight, with its adapter added."""
+        state = self._read() if self._adapters else {}
+        for key, adapter in self._adapters.items():
+            if self.owners[key] != key:
+                continue
+            updates = adapter.updates(lambda factor: self._gathered(state, factor))
+            if DERIVED + key in wanted:
+                base = local_tensor(key, state[key])
+                merged = torch.empty_like(base)
+                for (box, values), (_, place) in zip(self._views(key, base), self._views(key, merged), strict=True):
+                    place.copy_(merge_updates(values, box, updates))
+                yield DERIVED + key, merged
+
+    def _views(self, key: str, local: torch.Tensor) -> list[tuple[Box, torch.Tensor]]:
+        if key in self._flat:
+            return self._flat[key].views(local)
+        return [(box, local[place.within(Box.whole(local.shape))]) for box, place in self._held[key]]
+
+    def _gathered(self, state: StateDict, key: str) -> torch.Tensor:
+        local = local_tensor(key, state[key])
+        return self._flat[key].gather(local) if key in self._flat else gathered(state[key])
+
+    def _whole(self, state: StateDict, key: str) -> torch.Tensor:
+        tensor = self._gathered(state, key)
+        if key not in self._adapters:
+            return tensor
+        updates = self._adapters[key].updates(lambda factor: self._gathered(state, factor))
+        return merge_updates(tensor, Box.whole(tensor.shape), updates)
+
+    def exported(self, inputs: Mapping[str, Collection[str]], *, everything: bool = False) -> Named:
+        """Collective: the real export of the names in `inputs`, gathering only what a few of them need at a time.
+
+        It also gives any other name that the export makes on the way. With `everything`, every key goes through it.
+        """
+        state = self._read()
+        members: dict[str, list[str]] = defaultdict(list)
+        for key in self._inputs:
+            members[self._bundle(self.owners[key])].append(key)
+        groups: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        for name, keys in inputs.items():
+            groups[tuple(sorted({self._bundle(key) for key in keys}))].add(name)
+        if everything:
+            used = {bundle for bundles in groups for bundle in bundles}
+            groups.update({(bundle,): set() for bundle in members if bundle not in used})
+        for bundles, names in groups.items():
+            tensors = self._export_part(state, [key for bundle in bundles for key in members[bundle]])
+            yield from ((name, tensor) for name, tensor in tensors.items() if name in names or name not in inputs)
+
+    def _export_part(self, state: StateDict, keys: list[str]) -> StateDict:
+        given = {key: self._whole(state, key) for key in keys}
+        while True:
+            try:
+                return self._export(dict(given))
+            except KeyError as missing:  # It exports some tensors only together.
+                key = missing.args[0]
+                if key in given or key not in self._inputs:
+                    raise
+                given[key] = self._whole(state, key)
 
 
-def _watch_owners(views: StateDict) -> Callable[[], list[str]]:
-    """Returns a function that lists the views whose storage had another owner, and now has none."""
-    sharing: dict[torch.UntypedStorage, list[str]] = defaultdict(list)
-    for key, view in views.items():
-        sharing[local_tensor(key, view).untyped_storage()].append(key)
-
-    def shared(storage: torch.UntypedStorage) -> bool:
-        return bool(torch._C._storage_Use_Count(storage._cdata) > len(sharing[storage]) + 1)  # One is this object.
-
-    watched = [storage for storage in sharing if shared(storage)]
-    return lambda: [key for storage in watched if not shared(storage) for key in sharing[storage]]
-
-
-def _matches(key: str, patterns: Collection[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in ([patterns] if isinstance(patterns, str) else patterns))
+def matches(key: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
-    """Collective for a DTensor: the whole tensor."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    """Collective for a DTensor: the whole tensor. Offloaded shards go back to the mesh's device first."""
+    if isinstance(tensor, DTensor):
+        return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined,no-any-return]
+    return tensor
 
 
-def fp32_keys(state: Mapping[str, object], patterns: Collection[str]) -> list[str]:
-    """The keys that match a pattern and, in a model that is mostly narrower than fp32, its fp32 tensors."""
-    tensors = float_tensors(state)
-    narrow = sum(tensor.numel() * (1 if tensor.element_size() < 4 else -1) for tensor in tensors.values()) > 0
-    return [
-        key for key, tensor in tensors.items() if tensor.dtype == torch.float32 and (narrow or _matches(key, patterns))
-    ]
+def fp32_keys(state: StateDict) -> list[str]:
+    """The fp32 tensors of a model that is mostly narrower than that, since they are no master copies."""
+    floats = [tensor for tensor in state.values() if tensor.is_floating_point()]
+    narrow = sum(tensor.numel() for tensor in floats if tensor.element_size() < 4)
+    wide = sum(tensor.numel() for tensor in floats if tensor.element_size() >= 4)
+    return [key for key, tensor in state.items() if tensor.dtype == torch.float32] if narrow > wide else []

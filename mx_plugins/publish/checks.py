@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from mx_plugins.errors import MismatchError, listing
 from mx_plugins.layout.binding import Binding, Replica
 from mx_plugins.layout.box import Box
+from mx_plugins.layout.source import Source
 from mx_plugins.protocol.digest import content_digest
 from mx_plugins.publish.collectives import Ranks
 from mx_plugins.publish.staging import Staging
@@ -20,18 +21,21 @@ _INTEGERS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.
 
 
 class Checksum(NamedTuple):
+    """What the audit compares of one `Replica`."""
+
     name: str
     part: str
     group: str
     digest: str
     distinctive: bool
-    """It is a matrix whose values are not all the same, so an equal one is no coincidence."""
+    """It is a matrix of floats whose values are not all the same, so an equal one is no coincidence."""
 
 
 def _checksum(replica: Replica) -> Checksum:
     values = replica.values
-    data = values.detach().contiguous().view(-1).view(_INTEGERS[values.element_size()])
-    distinctive = sum(size > 1 for size in values.shape) > 1 and not torch.equal(*data.aminmax())
+    data = _bits(values)
+    is_matrix = values.is_floating_point() and sum(size > 1 for size in values.shape) > 1
+    distinctive = is_matrix and not torch.equal(*data.aminmax())
     return Checksum(replica.name, replica.part, replica.group, content_digest(data), distinctive)
 
 
@@ -84,36 +88,75 @@ def find_faults(by_rank: Sequence[Sequence[Checksum]]) -> tuple[list[str], list[
     ]
 
 
+class Comparison(NamedTuple):
+    """What one rank found in `verify`. Only all ranks together can tell that a name is missing or extra."""
+
+    exported: set[str]
+    published: set[str]
+    wrong_values: set[str]
+    wrong_dtypes: set[str]
+    wrong_ties: set[str]
+
+
 @torch.no_grad()
 def verify(ranks: Ranks, binding: Binding, staging: Staging, buffer: int) -> None:
-    """Compare every staged box with the engine's own gathered export, which is made a tensor at a time."""
+    """Compare the names, ties, dtypes and staged boxes with the engine's own export, made a tensor at a time."""
 
-    def compare() -> list[str]:
+    def compare() -> Comparison:
         staging.synchronize()
-        boxes, layout, wrong = defaultdict(list), binding.layout, []
-        for source, values in staging.boxes(buffer):
-            boxes[source.name].append((source.box, values))
-        for name, tensor in binding.reference():
-            own = boxes.pop(name, [])
-            whole, merged = Box.whole(tensor.shape), name in binding.merged
-            if not all(
-                layout.shapes[name] == whole.shape and _equal(values, tensor[box.within(whole)], merged)
-                for box, values in own
-            ):
-                wrong.append(name)
-        return [*wrong, *boxes]
+        return _compare(binding, staging.boxes(buffer))
 
-    def judge(by_rank: list[list[str]]) -> list[None]:
-        if wrong := sorted({name for names in by_rank for name in names}):
-            raise MismatchError(f"verify: these tensors differ from the engine's own export: {listing(wrong, 20)}")
+    def judge(by_rank: list[Comparison]) -> list[None]:
+        found = Comparison(*(set[str]().union(*column) for column in zip(*by_rank, strict=True)))
+        faults = {
+            "these names of the engine's own export are not published": found.exported - found.published,
+            "these names are published, but are not in the engine's own export": found.published - found.exported,
+            "these names are tied to a tensor that they differ from in the engine's own export": found.wrong_ties,
+            "these tensors have the wrong dtype": found.wrong_dtypes,
+            "these tensors differ from the engine's own export": found.wrong_values,
+        }
+        if messages := [f"{fault}: {listing(sorted(names), 20)}" for fault, names in faults.items() if names]:
+            raise MismatchError("verify: " + "; ".join(messages))
         logger.info("verify: every published tensor equals the engine's own export")
         return [None] * len(by_rank)
 
-    ranks.exchange(compare, list[str], judge, None)
+    ranks.exchange(compare, Comparison, judge, None)
+
+
+def _compare(binding: Binding, staged: Iterable[tuple[Source, torch.Tensor]]) -> Comparison:
+    layout = binding.layout
+    boxes: dict[str, list[tuple[Box, torch.Tensor]]] = defaultdict(list)
+    for source, values in staged:
+        boxes[source.name].append((source.box, values))
+    for name, (shape, dtype) in layout.empties.items():
+        boxes[name].append((Box.whole(shape), torch.empty(0, dtype=dtype)))
+    shapes = layout.shapes | {name: shape for name, (shape, _) in layout.empties.items()}
+    found = Comparison(set(layout.added_aliases), {*boxes, *layout.aliases}, set(), set(), set())
+    for name, tensor in binding.reference():
+        found.exported.add(name)
+        owner = layout.aliases.get(name, name)
+        whole = Box.whole(tensor.shape)
+        for box, values in boxes.get(owner, ()):
+            if not _has_right_dtype(binding, name, tensor.dtype, values.dtype):
+                found.wrong_dtypes.add(f"{name} ({values.dtype}, exported as {tensor.dtype})")
+            elif shapes[name] != whole.shape or not _equal(values, tensor[box.within(whole)], name in binding.merged):
+                (found.wrong_values if owner == name else found.wrong_ties).add(name)
+    return found
+
+
+def _has_right_dtype(binding: Binding, name: str, exported: torch.dtype, published: torch.dtype) -> bool:
+    if binding.wire_dtype is not None:
+        return published == binding.wire_dtype(name, exported)
+    return published == exported or (published.is_floating_point and exported.is_floating_point)
 
 
 def _equal(staged: torch.Tensor, expected: torch.Tensor, merged: bool) -> bool:
     expected = expected.to(staged.device, staged.dtype).contiguous().view(-1)
     if merged:  # A product summed in another order may round to the neighbouring value.
         return bool((torch.nextafter(staged, expected) == expected).all())
-    return torch.equal(staged.view(torch.uint8), expected.view(torch.uint8))
+    return torch.equal(_bits(staged), _bits(expected))
+
+
+def _bits(values: torch.Tensor) -> torch.Tensor:
+    """The values as a flat tensor of integers, which can be compared whatever their dtype."""
+    return values.detach().contiguous().view(-1).view(_INTEGERS[min(values.element_size(), 8)])

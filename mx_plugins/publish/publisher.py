@@ -12,10 +12,10 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
+from mx_plugins.checkpoint.binding import bind_plain
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, MxError, WaitTimeout, listing
 from mx_plugins.layout.binding import Binding
-from mx_plugins.layout.state_dict import bind_plain
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.publish import checks

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mx_plugins import PublishConfig, Subscriber, WaitTimeout, Weights
-from mx_plugins.layout.state_dict import bind_plain
+from mx_plugins.checkpoint.binding import bind_plain
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.publish.schedule import Schedule
 from mx_plugins.transport.nixl import Nixl

@@ -2,10 +2,10 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,12 +15,32 @@ from torchtitan.models.common.linear import GroupedLinear
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, LayoutError, listing
 from mx_plugins.layout.binding import Binding, is_row_parallel
-from mx_plugins.layout.state_dict import Adapter, bind_state_dict, fp32_keys, tied_keys
+from mx_plugins.layout.lora import Update
+from mx_plugins.layout.state_dict import bind_state_dict, fp32_keys, tied_keys
 
 logger = logging.getLogger(__name__)
 
 HEAD = "lm_head.weight"
 """The output head's name, in torchtitan and on the hub alike."""
+
+
+class _Lora(NamedTuple):
+    """The keys of a LoRA adapter's two matrices, and its scale."""
+
+    a: str
+    b: str
+    scale: float
+
+    @property
+    def factors(self) -> tuple[str, str]:
+        return self.a, self.b
+
+    def updates(self, whole: Callable[[str], torch.Tensor]) -> list[Update]:
+        a = whole(self.a)
+        return [Update(whole(self.b), a, self.scale, shared=a.ndim - 2)]
+
+    def identity(self, state: Mapping[str, torch.Tensor]) -> object:
+        return self
 
 
 def with_defaults(config: PublishConfig, assets: str) -> PublishConfig:
@@ -42,7 +62,7 @@ def _sums_columns(module: Any, model: Any) -> bool:
     return down or is_row_parallel(module)
 
 
-def _replica_group(tensor: torch.Tensor) -> str:
+def _replica_group(key: str, tensor: torch.Tensor) -> str:
     if not isinstance(tensor, torch.nn.Parameter):
         return f"buffer on {dist.get_rank()}"
     mesh = tensor.device_mesh if isinstance(tensor, DTensor) else None
@@ -62,7 +82,7 @@ def bind_model(parts: Sequence[Any], adapter: Any, config: PublishConfig) -> Bin
     keys = {id(tensor): key for key, tensor in state.items()}
     modules = [module for part in parts for module in part.modules()]
     adapters = {
-        keys[id(module.weight)]: Adapter(
+        keys[id(module.weight)]: _Lora(
             keys[id(module.lora_a.weight)], keys[id(module.lora_b.weight)], module._lora_scaling
         )
         for module in modules
@@ -70,7 +90,7 @@ def bind_model(parts: Sequence[Any], adapter: Any, config: PublishConfig) -> Bin
     }
     # Parameters are fp32 only as master copies. Buffers and (since 0.5.0) preserved parameters are fp32 in use too.
     preserved = {id(tensor) for part in parts for _, tensor in getattr(part, "named_preserve_dtype_params", list)()}
-    keep_fp32 = fp32_keys(state, ()) + [
+    keep_fp32 = fp32_keys(state) + [
         key
         for key, tensor in state.items()
         if tensor.dtype == torch.float32 and (id(tensor) in preserved or not isinstance(tensor, torch.nn.Parameter))
@@ -80,11 +100,17 @@ def bind_model(parts: Sequence[Any], adapter: Any, config: PublishConfig) -> Bin
     binding.layout.tile(
         {keys[id(module.weight)] for module in modules if _sums_columns(module, parts[0].config)}, config.rollout_tp
     )
-    owners = tied_keys(state)
+    owners = tied_keys(state, adapters)
     if HEAD in owners and list(owners.values()).count(owners[HEAD]) > 1:
         binding.layout.tie(HEAD, owners[HEAD])
     used = {key for origin in binding.layout.origins.values() for key in origin.inputs}
-    used.update(key for each in adapters.values() for key in (each.a, each.b))
-    if dropped := [key for key, tensor in state.items() if tensor.requires_grad and owners[key] not in used]:
+    if HEAD in owners and owners[HEAD] not in used:
+        raise LayoutError(
+            f"torchtitan's export leaves out {HEAD} as tied to the embedding, but it is trained apart from it, "
+            "by an adapter or as a tensor of its own; untie the two, or leave the head out of LoRA's targets"
+        )
+    used.update(key for each in adapters.values() for key in each.factors)
+    trained = [key for key, tensor in state.items() if tensor.requires_grad and tensor.numel()]
+    if dropped := [key for key in trained if owners[key] not in used]:
         logger.warning("torchtitan's Hugging Face export leaves out these trained tensors: %s", listing(dropped))
     return binding
