@@ -28,13 +28,13 @@ class TELinear(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.parallel_mode = config, options.get("parallel_mode", self.mode)
-        self.in_features, self.out_features = input_size, output_size
         split = {"column": 0, "row": 1}.get(self.parallel_mode)
         shape = [output_size, input_size]
         if split is not None:
             shape[split] //= (
                 config.expert_tensor_parallel_size if options.get("is_expert") else config.tensor_model_parallel_size
             )
+        self.out_features, self.in_features = shape
         for suffix in suffixes:
             if not options.get("skip_weight_param_allocation"):
                 _add(self, f"weight{suffix}", config, *shape, split=split)
@@ -78,9 +78,15 @@ class RMSNorm(nn.Module):
         _add_norm(self, "", config, hidden_size)
 
 
+def layer_norm(normalized_shape: int, dtype: torch.dtype, **_: object) -> nn.Module:
+    """For Transformer Engine's own `LayerNorm`, which some vision encoders use."""
+    return nn.LayerNorm(normalized_shape, dtype=dtype)
+
+
 class TEDotProductAttention(nn.Module):
     def __init__(self, config: Any, *_: object, **__: object) -> None:
         super().__init__()
+        self.config = config
         if config.softmax_type == "learnable":
             _add(
                 self, "softmax_offset", config, config.num_attention_heads // config.tensor_model_parallel_size, split=0
