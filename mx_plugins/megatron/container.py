@@ -14,18 +14,23 @@ from megatron.bridge.training.utils.checkpoint_utils import get_hf_source_from_m
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError
+from mx_plugins.megatron.vocabulary import keep_vocabulary
 from mx_plugins.publish.schedule import check_hook_settings
 
 
 def enable(cfg: ConfigContainer, *, bridge: AutoBridge | None = None, **settings: Any) -> ConfigContainer:
     """Give a recipe's config an `mx` section, which takes overrides like any other, and return the config.
 
-    `bridge` gives the Hugging Face names. By default it is made from the model id that the config records.
+    Args:
+        cfg: The config, which is changed in place.
+        bridge: Gives the Hugging Face names and config. By default it is made from the model id that `cfg` records.
+        **settings: Fields of `PublishConfig`.
     """
     mx = PublishConfig(**(asdict(cfg.mx) if isinstance(cfg, Section) else {}) | settings)
     if not isinstance(cfg, Section):
         cfg.__class__ = _with_section(cfg.__class__)
-    cfg.mx, cfg.mx_bridge = mx, bridge or cfg.mx_bridge
+    cfg.mx = mx
+    cfg.mx_bridge = bridge or cfg.mx_bridge
     return cfg
 
 
@@ -61,6 +66,8 @@ class Section(ConfigContainer):
     def validate(self) -> None:
         """Bridge assigns overrides without looking at their types, so they are checked here."""
         self.mx = replace(self.mx)
+        source = get_hf_source_from_model_config(self.model)[0]
+        keep_vocabulary(self, source)  # With publishing off too, so that the same model trains either way.
         if self.mx.enabled:
             check_hook_settings(self.mx)
             if self.mx.on_checkpoint and self.checkpoint.async_save:
@@ -68,7 +75,6 @@ class Section(ConfigContainer):
                     "mx.on_checkpoint cannot work with checkpoint.async_save, which reports a checkpoint after the "
                     "weights have moved on; turn one off, or set mx.every_n_steps to checkpoint.save_interval"
                 )
-            source = get_hf_source_from_model_config(self.model)[0]
             if source is None and self.mx_bridge is None:
                 raise ConfigError(
                     "the model config names no Hugging Face model: set model.hf_model_id, or pass bridge="
