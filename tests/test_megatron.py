@@ -112,6 +112,80 @@ def test_mirror_forces_the_sync_and_trains_the_same(megatron, url, tmp_path):
     assert load_losses(on) == load_losses(off) != {}
 
 
+def count_gathers(folder):
+    """Train, and return how many parameter gathers each step started by itself, and how many were forced."""
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup as Buckets
+
+    from mx_plugins.testing.megatron import recipe
+
+    own, forced, start = [0], [], Buckets.start_param_sync
+
+    def start_param_sync(buckets, force_sync=False):
+        forced.append(force_sync)
+        own[-1] += not force_sync
+        return start(buckets, force_sync)
+
+    Buckets.start_param_sync = start_param_sync
+    recipe.Recorder._export = lambda *_: own.append(0)
+    train_megatron(folder)
+    return own[1:-1], sum(forced)
+
+
+EARLY_GATHER = {
+    PP: 2,
+    "model.virtual_pipeline_model_parallel_size": 2,
+    "optimizer.overlap_param_gather_with_optimizer_step": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [(2, {}), pytest.param(4, EARLY_GATHER, marks=pytest.mark.slow)],
+    ids=["in the forward pass", "with the optimizer step"],
+)
+def test_forced_syncs_leave_every_step_its_own_gathers_and_its_loss(megatron, url, tmp_path, ranks, changes):
+    def train(name, settings):
+        mx = settings and {"model_name": name, "server_url": url, "on_error": "raise"} | settings
+        job = TinyJob(changes=OVERLAP | changes, hf_config={"num_hidden_layers": 4}, steps=5, mx=mx)
+        job.write(tmp_path / name)
+        return *megatron.run(ranks, count_gathers, tmp_path / name)[0], load_losses(tmp_path / name)
+
+    gathers, forced, losses = train("off", None)
+    assert len(gathers) == 5 and all(gathers[1:]) and losses
+    causes = {
+        "audit": {"every_n_steps": 3},
+        "verify": {"every_n_steps": 3, "audit": False, "verify": True},
+        "publish": {"every_n_steps": 2, "audit": False, "replicas": "mirror"},
+    }
+    for cause, settings in causes.items():
+        gathers_on, forced_on, losses_on = train(cause, settings)
+        assert forced_on > forced, cause
+        assert (gathers_on, losses_on) == (gathers, losses), cause
+
+
+def change_after_the_first_step(cfg):
+    from megatron.bridge.peft.lora_layers import LoRALinear
+
+    from mx_plugins.testing.megatron import recipe
+
+    def wrap(_, context, step):
+        if step == 1:
+            (mlp, *_) = [module for module in context.model[0].modules() if hasattr(module, "linear_fc2")]
+            mlp.linear_fc2 = LoRALinear(mlp.linear_fc2, torch.nn.Identity())
+            mlp.linear_fc2.disable_adapter_layers()
+
+    recipe.Recorder._export = wrap
+
+
+@pytest.mark.parametrize("case", ["dp2 without overlap", "megatron-fsdp", "fsdp2"])
+def test_a_module_replaced_under_any_wrapper_stops_publishing(megatron, url, tmp_path, case):
+    mx = {"model_name": "m", "server_url": url, "on_error": "raise", "every_n_steps": 0}
+    TinyJob(changes=TRAINED[case][1], steps=1, mx=mx).write(tmp_path)
+    with pytest.raises(RuntimeError, match=r"the model changed after bind \(added \S+linear_fc2.to_wrap.weight"):
+        megatron.run(2, train_megatron, tmp_path, change_after_the_first_step)
+    assert published_steps(url) == [0]
+
+
 def add_hook(cfg, change):
     def hook(chunks):
         with torch.no_grad():

@@ -19,6 +19,10 @@ __all__ = ["PublishCallback", "bind", "enable"]
 def bind(publisher: Publisher, bridge: AutoBridge, model: Sequence[Any], optimizer: Any = None) -> str | None:
     """Collective: `publisher.bind` for this rank's model chunks, under the names of `bridge`'s Hugging Face model.
 
-    Pass the optimizer if there is one. Under `overlap_param_gather` it knows which weights are fresh after a step.
+    Args:
+        publisher: A publisher that is not yet bound.
+        bridge: Gives the Hugging Face names and config.
+        model: This rank's chunks, with their wrappers and adapters. Replacing a part of them later is an error.
+        optimizer: Pass it if there is one. Under `overlap_param_gather` it knows which weights are fresh after a step.
     """
     return publisher.attach(lambda: bind_model(bridge, model, optimizer, publisher.config, after_step=lambda: True))

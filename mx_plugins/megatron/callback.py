@@ -20,12 +20,15 @@ class PublishCallback(Callback):
         """Bridge has gathered the parameters itself by the time of every other event."""
 
     def on_train_start(self, context: CallbackContext) -> None:
-        state, cfg = context.state, context.state.cfg
+        state = context.state
+        cfg = state.cfg
         if not isinstance(cfg, Section):
             raise ConfigError("PublishCallback needs an mx section: call mx_plugins.megatron.enable(cfg) first")
         if self._schedule:  # Bridge has restarted the job within the process.
             self._schedule.abort()
-        self._schedule, self._after_step, cfg.mx_started = None, False, True
+        self._schedule = None
+        self._after_step = False
+        cfg.mx_started = True
         if not cfg.mx.enabled:
             return
         for name in list(logging.root.manager.loggerDict):
@@ -34,14 +37,17 @@ class PublishCallback(Callback):
         settings, bridge = cfg.mx_resolve()
         self._schedule = Schedule(settings)
         self._schedule.start(
-            lambda: bind_model(bridge, context.model, context.optimizer, settings, lambda: self._after_step),
+            lambda: bind_model(
+                bridge, context.model, context.optimizer, settings, lambda: self._after_step, cfg.model.vocab_size
+            ),
             state.train_state.step,
         )
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         if self._schedule is None:
             return
-        state, step = context.state, context.state.train_state.step + 1  # The counter rises after this event.
+        state = context.state
+        step = state.train_state.step + 1  # The counter rises after this event.
         self._after_step = True
         self._schedule.after_step(step)
         self._after_step = False
@@ -56,6 +62,7 @@ class PublishCallback(Callback):
             self._schedule.after_checkpoint(context.state.train_state.step)
 
     def on_train_end(self, context: CallbackContext) -> None:
-        schedule, self._schedule = self._schedule, None
+        schedule = self._schedule
+        self._schedule = None
         if schedule:
             schedule.finish(context.state.train_state.step)

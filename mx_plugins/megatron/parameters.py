@@ -13,7 +13,7 @@ from megatron.core.fp8_utils import is_float8tensor
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer
 from torch.distributed.tensor import DTensor
 
-from mx_plugins.errors import LayoutError
+from mx_plugins.errors import LayoutError, listing
 from mx_plugins.layout.binding import Replica
 from mx_plugins.layout.box import Box
 from mx_plugins.layout.lora import merge_adapter
@@ -46,8 +46,14 @@ class Parameter:
     """One of Bridge's conversion tasks on this rank. `adapter` is the LoRA adapter on its module, if any."""
 
     def __init__(self, task: Any, adapter: Any) -> None:
-        self.task, self.key, self.adapter = task, task.global_param_name, adapter
+        self.task = task
+        self.key = task.global_param_name
+        self.bare_key = self.key.replace(".to_wrap", "")
+        """The key that it would have without an adapter's wrapper."""
+        self.adapter = adapter
         weight = task.param_weight
+        if isinstance(weight, torch.nn.Parameter) and weight.shape == (0,):
+            raise LayoutError(f"{self.key} has been emptied; bind while the parameters are loaded, not offloaded")
         self.quantised = is_float8tensor(weight)
         self.sharded = isinstance(weight, DTensor)
         if not (self.quantised or is_plain(weight.to_local() if self.sharded else weight)) or hasattr(
@@ -77,6 +83,13 @@ class Parameter:
         if self.sharded or isinstance(weight, torch.nn.Parameter):
             return weight
         return getattr(self.task.megatron_module, self.task.param_name.rpartition(".")[2])
+
+    def check_storage(self) -> None:
+        """Raise if the weight or its adapter is offloaded, since touching freed storage crashes the process."""
+        if not self.quantised:
+            local_tensor(self.key, self.tensor())
+        for factor in self.adapter.parameters() if self.adapter is not None else ():
+            local_tensor(f"the adapter of {self.bare_key}", factor)
 
     def pieces(self, ranges: Ranges | None) -> Sequence[Piece]:
         """Collective under Megatron-FSDP, whose shards are uneven and known only to each other."""
@@ -122,7 +135,7 @@ class Parameter:
         (rows, columns), rank, mapping = self.task.param_weight.shape, self.adapter.dim, self.task.mapping
         factors = []
         for linear, shape in ((self.adapter.linear_out, (rows, rank)), (self.adapter.linear_in, (rank, columns))):
-            factor = linear.weight
+            factor = local_tensor(f"the adapter of {self.bare_key}", linear.weight)
             if factor.ndim == 3:  # One adapter per local expert.
                 factor = factor[extract_expert_number_from_param(self.task.param_name) % len(factor)]
             for dim, size in enumerate(shape):
@@ -134,3 +147,27 @@ class Parameter:
                 raise LayoutError(f"{self.key}: its adapter's {tuple(factor.shape)} matrix does not fit the weight")
             factors.append(factor)
         return factors[0], factors[1]
+
+
+def find_parameters(tasks: Sequence[Any], modules: Sequence[torch.nn.Module]) -> dict[str, Parameter]:
+    """This rank's parameters by key, each with its adapter, from the conversion tasks of all pipeline stages."""
+    wrappers = {
+        module.to_wrap: (name, module)
+        for chunk in modules
+        for name, module in chunk.named_modules()
+        if hasattr(module, "to_wrap")
+    }
+    unmerged = dict(wrappers.values())
+    parameters = {}
+    for task in tasks:
+        if task.param_weight is None:
+            continue
+        adapter = None
+        if ".to_wrap.weight" in task.param_name:
+            name, wrapper = wrappers[task.megatron_module]
+            adapter = getattr(wrapper, "adapter", wrapper)
+            unmerged.pop(name, None)
+        parameters[task.global_param_name] = Parameter(task, adapter)
+    if unmerged:
+        raise LayoutError(f"Bridge exports no weight into which to merge the adapters of {listing(unmerged)}")
+    return parameters

@@ -1,0 +1,35 @@
+"""The parameter gather that Megatron's DDP leaves to the next forward pass, under `overlap_param_gather`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.bridge.training.train import force_param_sync
+from megatron.core.distributed import DistributedDataParallel
+
+from mx_plugins.errors import ConfigError
+
+
+def gathers_lazily(chunks: Sequence[Any]) -> bool:
+    """Whether, after an optimizer step, a rank's parameters are fresh only in the range that it has updated."""
+    return isinstance(chunks[0], DistributedDataParallel) and chunks[0].ddp_config.overlap_param_gather
+
+
+def check_can_gather(chunks: Sequence[Any], optimizer: Any) -> None:
+    if optimizer is None and chunks[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag:
+        raise ConfigError(
+            "pass the optimizer to bind: under reuse_grad_buf_for_mxfp8_param_ag, "
+            "a parameter sync without it would overwrite the parameters with gradients"
+        )
+
+
+def gather_now(chunks: Sequence[Any], optimizer: Any) -> None:
+    """Collective: gather the parameters, and leave the next forward pass to do what it would have done anyway.
+
+    A forced sync marks every gather as dispatched, so that the next forward pass would skip them. A CUDA graph that
+    captured that pass would then never gather again. Gathers that the optimizer step dispatched stay marked.
+    """
+    groups = [group for chunk in chunks for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)]
+    dispatched = [group.param_gather_dispatched for group in groups]
+    force_param_sync(chunks, optimizer=optimizer)
+    for group, before in zip(groups, dispatched, strict=True):
+        group.param_gather_dispatched = before
