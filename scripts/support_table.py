@@ -9,6 +9,7 @@ import pkgutil
 import resource
 import sys
 import textwrap
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -39,6 +40,48 @@ TINY = {
     "num_experts_per_tok": 2,
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
 }
+TINY_ENCODER = {
+    **dict.fromkeys(("depth", "num_hidden_layers", "encoder_layers"), 2),
+    **dict.fromkeys(("num_heads", "num_attention_heads", "encoder_attention_heads"), 8),
+    **dict.fromkeys(("d_model", "encoder_ffn_dim", "out_hidden_size", "output_dim"), 128),
+    **dict.fromkeys(("text_hidden_size", "projection_hidden_dim", "projection_intermediate_size"), 128),
+    "deepstack_visual_indexes": [0],
+}
+"""For the vision and audio parts of a multimodal model."""
+HUB_FIELDS = {
+    "Ernie4_5_VLMoe": {"text_config": {"moe_intermediate_size": [32, 16], "moe_num_experts": 8}},
+    "Gemma4": {"vision_config": {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}},
+    "Glm4vMoe": {"text_config": {"head_dim": 16, "use_qk_norm": False}},
+    "Glm5Next": {
+        "text_config": {
+            "linear_attn_config": {"num_heads": 8, "head_dim": 16, "short_conv_kernel_size": 4},
+            "scoring_func": "sigmoid",
+        },
+    },
+    "Inkling2": {
+        "text_config": {
+            **dict.fromkeys(("pre_norm_pre_affine", "final_norm_pre_affine", "q_bias", "o_bias"), False),
+            **dict.fromkeys(("use_gate_bias", "use_value_norm_no_gamma", "attn_res_normalize_values"), True),
+            "swa_head_dim": 16,
+            "swa_num_attention_heads": 8,
+            "swa_num_key_value_heads": 4,
+            "n_shared_experts": 0,
+            "intermediate_size": 32,
+            "unpadded_vocab_size": 250,
+            "local_layer_ids": [0, 1],
+        },
+        "vision_config": {"temporal_patch_size": 2, "intermediate_size": 512},
+    },
+    "Mistral3": {
+        "text_config": {"rope_parameters": {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 64}}
+    },
+    "MuseSpark": {
+        "text_config": {"moe_hidden_size": 32},
+        "audio_config": {"num_hidden_layers": 4, "hidden_sizes": [8] * 4},
+    },
+    "Qwen4Exp": {"text_config": {"rope_parameters": {"mrope_section": [4, 2, 2], "partial_rotary_factor": 1.0}}},
+}
+"""What these multimodal families' configs on the hub say, or must keep, beyond the defaults of their classes."""
 
 
 class Unbuilt(Exception):
@@ -105,10 +148,31 @@ def torchtitan_model(url, name, flavor):
     )
 
 
-def megatron_models():
+def megatron_models(multimodal):
     from megatron.bridge import AutoBridge
 
-    return sorted(name for name in AutoBridge.list_supported_models() if name.endswith("ForCausalLM"))
+    names = AutoBridge.list_supported_models()
+    if multimodal:
+        return [name for name in names if name.endswith("ForConditionalGeneration") or "NemotronH_" in name]
+    return [name for name in names if name.endswith("ForCausalLM")]
+
+
+def tiny_fields(config, wanted):
+    """The arguments that make a small config of the same class, with small nested configs."""
+    known = config.to_dict()
+    fields = {key: value for key, value in wanted.items() if key in known}
+    if "kv_lora_rank" in known:
+        fields.pop("head_dim", None)
+        fields["num_key_value_heads"] = 8
+    if "out_hidden_size" in known and "vision_config" in known:  # The width of four merged patches.
+        fields["out_hidden_size"] = 4 * TINY["hidden_size"]
+    for key in config.sub_configs:
+        part = getattr(config, key)
+        if part is not None:
+            is_encoder = key in ("vision_config", "audio_config")
+            fields[key] = tiny_fields(part, TINY | TINY_ENCODER if is_encoder else TINY)
+            fields[key] |= {"model_type": part.model_type, "dtype": "bfloat16"}
+    return fields
 
 
 def megatron_model(url, name, tiny):
@@ -122,9 +186,9 @@ def megatron_model(url, name, tiny):
         raise Unbuilt("its config class is remote code on the hub")
     try:
         kind = getattr(transformers, name).config_class
-        sizes = {key: value for key, value in TINY.items() if tiny and key in kind().to_dict()}
-        if hasattr(kind(), "kv_lora_rank") and tiny:
-            sizes = {key: value for key, value in sizes.items() if key != "head_dim"} | {"num_key_value_heads": 8}
+        sizes = tiny_fields(kind(), TINY) if tiny else {}
+        for part, fields in HUB_FIELDS.get(name.removesuffix("ForConditionalGeneration"), {}).items():
+            sizes[part] = sizes.get(part, {}) | fields
         bridge = AutoBridge.from_hf_config(kind(architectures=[name], dtype="bfloat16", **sizes))
         ranks = int(os.environ["WORLD_SIZE"])
         chunks = build(
@@ -132,7 +196,9 @@ def megatron_model(url, name, tiny):
             tensor_model_parallel_size=ranks,
             expert_tensor_parallel_size=1,
             meta=not tiny,
+            builder=bool(kind.sub_configs) and bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION,
             should_pad_vocab=True,
+            moe_grouped_gemm=not name.startswith("Ernie4_5_VL"),  # Bridge cannot build that one's grouped experts.
         )
         export = tiny and dict(bridge.export_hf_weights(chunks, show_progress=False))
     except Exception as error:
@@ -165,21 +231,29 @@ def torchtitan_rows(url):
                 yield f"{name} ({flavor})", *launcher.run(1, quietly, torchtitan_model, url, name, flavor)[0]
 
 
-def megatron_rows(url):
+def megatron_rows(url, multimodal=False):
     with RankLauncher("mx_plugins.testing.megatron.built") as launcher:
-        for name in launcher.run(1, megatron_models)[0]:
+        for name in launcher.run(1, megatron_models, multimodal)[0]:
             for ranks, tiny in ((2, True), (1, True), (1, False)):
                 level, evidence, note = launcher.run(ranks, quietly, megatron_model, url, name, tiny)[0]
                 if level != "not built here" or "remote code" in note:
                     break
-            yield name.removesuffix("ForCausalLM"), level, evidence and f"{evidence}, TP{ranks}", note
+            family = name.removesuffix("ForCausalLM").removesuffix("ForConditionalGeneration").rstrip("_")
+            yield family, level, evidence and f"{evidence}, TP{ranks}", note
+
+
+TABLES = {
+    "torchtitan": torchtitan_rows,
+    "megatron": megatron_rows,
+    "megatron-multimodal": partial(megatron_rows, multimodal=True),
+}
 
 
 def main(engines):
     with ControlServer(port=0) as server:
         for engine in engines:
             lines, levels = ["| Model | Support | Evidence | Note |", "|---|---|---|---|"], []
-            for row in {"torchtitan": torchtitan_rows, "megatron": megatron_rows}[engine](server.address):
+            for row in TABLES[engine](server.address):
                 lines.append("| " + " | ".join(row) + " |")
                 levels.append(row[1])
                 print(lines[-1], flush=True)
@@ -190,4 +264,4 @@ def main(engines):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["torchtitan", "megatron"])
+    main(sys.argv[1:] or TABLES)
