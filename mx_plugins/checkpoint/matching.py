@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mx_plugins.checkpoint.loading import Described, Loaded, trace_loading
+from mx_plugins.checkpoint.saving import is_transformers_model
 from mx_plugins.checkpoint.unwrap import Unwrapped, clean_names
 from mx_plugins.errors import LayoutError, listing, suggestion
 from mx_plugins.layout.shards import local_tensor
@@ -27,11 +28,6 @@ def match(found: Unwrapped, described: Described) -> dict[str, Loaded]:
         _check_none_hidden(found.model, state, described)
         _check_not_quantised(state, weights, described)
     return weights
-
-
-def is_transformers_model(model: object) -> bool:
-    """Whether it is one of transformers' models, which cannot be unless that package is loaded."""
-    return any(kind.__module__ == "transformers.modeling_utils" for kind in type(model).__mro__)
 
 
 def _stand_ins(found: Unwrapped) -> dict[str, torch.Tensor]:

@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from mx_plugins.checkpoint.fillable import check_dense, open_dict, open_module
 from mx_plugins.checkpoint.loading import Described, Loaded
-from mx_plugins.checkpoint.matching import is_transformers_model, match
+from mx_plugins.checkpoint.matching import match
+from mx_plugins.checkpoint.saving import is_transformers_model
 from mx_plugins.checkpoint.unwrap import Unwrapped
 from mx_plugins.errors import LayoutError, suggestion
 from mx_plugins.layout.box import Box
