@@ -15,7 +15,14 @@ from mx_plugins.transport.registry import DEFAULT, find_transport
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Dtype = Literal["bfloat16", "float16", "float32"]
-_DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_DTYPE_SPELLINGS = {
+    "auto": None,
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+}
 MAX_NAME_LENGTH = 512
 
 

@@ -60,6 +60,7 @@ def test_settings_as_people_type_them():
         model_name="policy", every_n_steps=2, on_checkpoint=True, staging="in_place", dtype="bfloat16", timeout=5.0
     )
     assert PublishConfig(dtype="BF16").dtype == "bfloat16"
+    assert PublishConfig(dtype="auto").dtype is None
 
 
 def test_none_unsets_a_setting_but_is_a_name_like_any_other():

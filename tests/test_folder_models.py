@@ -119,6 +119,19 @@ def test_a_published_checkpoint_keeps_its_names(url, out, name):
     assert_same(stored(out), {key: tensor for key, tensor in published.items() if key in model.state_dict()})
 
 
+@pytest.mark.parametrize("name", ["T5ForConditionalGeneration", "BertForMaskedLM"])
+def test_ties_and_odd_tensors_reach_the_folder_from_a_trainer(url, out, assets, name):
+    model = new(name)
+    model.register_buffer("ids", torch.arange(3))
+    model.register_buffer("mask", torch.tensor([True, False]))
+    model.register_buffer("empty", torch.ones(0, 4))
+    with publisher(url) as trainer:
+        trainer.bind(model)
+        trainer.publish(0)
+        cli("pull", "m", out, url=url)
+    assert_same(stored(out), saved(model, assets))
+
+
 def test_odd_tensors_and_unusual_ties_keep_every_name(out, assets):
     shared = torch.ones(3)
     state = {"a": shared, "b": shared, "ids": torch.arange(3), "mask": torch.ones(2).bool()}
@@ -138,6 +151,7 @@ def test_odd_tensors_and_unusual_ties_keep_every_name(out, assets):
         ({"num_hidden_layers": 3}, r"has no tensor model\.layers\.2\."),
         ({"num_hidden_layers": 1}, r"no place for model\.layers\.1\."),
         ({"intermediate_size": 16}, r"mlp\.gate_proj\.weight has the shape \(24, 16\)"),
+        ({"hidden_size": "16"}, "hidden_size is '16', which is not an integer"),
         ({"attention_bias": True}, r"has no tensor .*q_proj\.bias"),
         ({"architectures": ["LlamaForSequenceClassification"]}, r"has no tensor score\.weight"),
         ({"architectures": None, "num_hidden_layers": 3}, r"has no tensor layers\.2\."),

@@ -53,7 +53,8 @@ class Contents:
         aliases = {}
         for names in self.ties():
             bodies = [name for name in names if not _HEAD.fullmatch(name)]
-            if kept := next(filter(_EMBEDDING.fullmatch, names), None):
+            if embeddings := list(filter(_EMBEDDING.fullmatch, names)):
+                kept = min(embeddings, key=lambda name: name.count("."))  # A model shares its own with its parts.
                 aliases |= {name: kept for name in names if name != kept}
             elif bodies:
                 aliases |= {name: bodies[0] for name in names if name not in bodies}

@@ -108,6 +108,8 @@ def _has_size(contents: Contents, size: int) -> bool:
 
 def _check_size(config: Config, key: str, contents: Contents) -> None:
     size = config.get(key)
+    if isinstance(size, str | float):
+        raise MisfitError(f"their {key} is {size!r}, which is not an integer")
     if isinstance(size, int) and not _has_size(contents, size):
         raise MisfitError(f"their {key} is {size}, but no tensor has that size")
 
