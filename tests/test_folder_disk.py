@@ -123,7 +123,8 @@ def test_a_kill_at_any_point_leaves_one_version(tmp_path, out, assets, monkeypat
 
 
 @pytest.mark.parametrize("start", ["absent", "empty", "pulled"])
-def test_a_pull_carries_on_after_a_kill_even_if_the_leftovers_were_deleted(tmp_path, out, assets, monkeypatch, start):
+@pytest.mark.parametrize("tidied", [False, True])
+def test_a_pull_carries_on_after_a_kill(tmp_path, out, assets, monkeypatch, start, tidied):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     (out.parent if start == "absent" else out).mkdir(parents=True)
     if start == "pulled":
@@ -132,7 +133,8 @@ def test_a_pull_carries_on_after_a_kill_even_if_the_leftovers_were_deleted(tmp_p
     with before_each_change(lambda: subprocess.run(["cp", "-a", out.parent, next(copies)], check=True)):
         pull(out, 2, assets[2])
     for parent in tmp_path.glob("kill*"):
-        shutil.rmtree(parent / ".m.partial", ignore_errors=True)
+        if tidied:
+            shutil.rmtree(parent / ".m.partial", ignore_errors=True)
         pull(parent / "m", 3, assets[1])
         assert_at(parent / "m", 3)
         assert texts(parent / "m") == ASSETS[1] and beside(parent / "m") == set()
@@ -155,18 +157,24 @@ def test_an_interrupt_at_any_point_leaves_one_version(out, assets, monkeypatch):
     assert number > 20
 
 
-def test_a_file_that_the_user_adds_at_any_point_is_kept(out, monkeypatch):
-    monkeypatch.setattr(disk, "sync", lambda _: None)
+def test_what_the_user_does_at_any_point_is_kept(out, monkeypatch):
+    monkeypatch.setattr(os, "fsync", os.fstat)
     pull(out, 1)
     for number in itertools.count():
+        out.chmod(0o755)
         calls = itertools.count()
-        with before_each_change(
-            lambda calls=calls, at=number: next(calls) == at and files_in(out / "logs", {"a": "x"})
-        ):
+
+        def meddle(calls=calls, number=number):
+            if next(calls) == number:
+                files_in(out / "logs", {"a": "mine"})
+                out.chmod(0o700)
+
+        with before_each_change(meddle):
             pull(out, 2)
         if next(calls) <= number:
             break
-        assert texts(out / "logs") == {"a": "x"} and beside(out) == set()
+        assert texts(out / "logs") == {"a": "mine"} and beside(out) == set()
+        assert stat.S_IMODE(out.stat().st_mode) == 0o700
         shutil.rmtree(out / "logs")
     assert number > 20
 

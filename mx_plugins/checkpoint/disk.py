@@ -69,7 +69,7 @@ def copy_directory_access(source: Path, target: Path) -> None:
     os.chown(target, status.st_uid, status.st_gid)
     for name in (_DEFAULT_ACL, *_ACLS):
         _copy_attribute(source, target, name)
-    target.chmod(stat.S_IMODE(status.st_mode))
+    set_mode(target, status.st_mode)
 
 
 def take_over_access(file: Path, predecessor: Path | None, folder: Path) -> None:
@@ -96,9 +96,9 @@ def take_over_access(file: Path, predecessor: Path | None, folder: Path) -> None
 
 
 def set_mode(file: Path, mode: int) -> None:
-    """A file system that has one mode for all its files may refuse even that one."""
+    """Only if it differs, since a file system with one mode for all its files may refuse even that one."""
     if stat.S_IMODE(file.stat().st_mode) != stat.S_IMODE(mode):
-        file.chmod(mode)
+        file.chmod(stat.S_IMODE(mode))
 
 
 def _attribute(path: Path, name: str) -> bytes | None:

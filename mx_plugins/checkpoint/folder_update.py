@@ -71,6 +71,8 @@ class Updater:
         """Finish an update that has begun, and clear away everything else, wherever a pull was stopped."""
         if (self._folder / _STAND_IN).exists() and self._aside.is_dir():
             _finish(self._aside, self.staging)
+            with suppress(PermissionError):  # A chmod of the stand-in was meant for the folder.
+                disk.copy_directory_access(self._folder, self._aside)
             disk.exchange(self._aside, self._folder)
             disk.sync(self._folder.parent)
         _finish(self._folder, self.staging)
@@ -119,6 +121,8 @@ class Updater:
         except OSError as error:
             logger.debug("Updating %s without a stand-in: %s", self._folder, error)
             return False
+        with suppress(PermissionError):  # The folder's may have changed during the sync.
+            disk.copy_directory_access(self._aside, self._folder)
         disk.sync(self._folder.parent)
         return True
 
