@@ -14,6 +14,7 @@ from mx_plugins.layout import read_plan
 from mx_plugins.layout.box import Box
 from mx_plugins.protocol import manifest
 from mx_plugins.subscribe.catalog import Catalog, SlotTable
+from mx_plugins.subscribe.host_tensors import HostTensors
 from mx_plugins.subscribe.landing import Landing
 from mx_plugins.subscribe.targets import Slice
 from mx_plugins.transport import memory as memory_module
@@ -117,3 +118,18 @@ def test_two_names_may_fill_one_view_only_if_they_are_equal(data, shape, equal, 
     else:
         with pytest.raises(LayoutError, match="b and a are tied here, but differ"):
             landing.check()
+
+
+def test_tensors_with_no_boxes_are_empty_and_tied_to_nothing():
+    tensors = [
+        manifest.Tensor("a", "torch.float32", 4, (0, 4), []),
+        manifest.Tensor("b", "torch.int32", 4, (0,), []),
+    ]
+    table = SlotTable(manifest.Manifest("mx.reshard.shard_table.v1", "peer", "", b"", tensors, "DRAM"))
+    catalog = Catalog([table])
+    host = HostTensors(catalog, catalog.specs)
+    landing = Landing(catalog, host.slices(), direct=True)
+    landing.install()
+    assert landing.bytes_read == 0 and landing.batches([table], direct=True) == []
+    lent = {name: (tensor.shape, tensor.dtype) for name, tensor in host.lend().items()}
+    assert lent == {"a": ((0, 4), torch.float32), "b": ((0,), torch.int32)}

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import control, publisher, until
+from support import assert_same, control, publisher, until
 
 from mx_plugins import ConfigError, LayoutError, PullError, Subscriber, VllmSync
 from mx_plugins.protocol import refit_pb2 as pb
@@ -143,8 +143,7 @@ def refused(values, dtype):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(casts, "CHUNK_ELEMENTS", 2)
         try:
-            if casts.can_lose(values.dtype, dtype):
-                casts.check_casts([casts.Cast("w", values, dtype)])
+            casts.CastCheck([casts.Cast("w", part, dtype) for part in reversed(values.split(3))]).run()
         except LayoutError:
             return True
     return False
@@ -153,7 +152,7 @@ def refused(values, dtype):
 @given(st.data(), st.sampled_from(INTEGERS), st.sampled_from([torch.bool, *INTEGERS, *FLOATS]))
 def test_integers_are_refused_exactly_if_they_would_change(data, source, dtype):
     limits = torch.iinfo(source)
-    numbers = data.draw(st.lists(st.integers(0, 2) | st.integers(limits.min, limits.max), min_size=1, max_size=6))
+    numbers = data.draw(st.lists(st.integers(0, 2) | st.integers(limits.min, limits.max), min_size=1, max_size=9))
     values = torch.tensor(numbers, dtype=source)
     assert refused(values, dtype) == (values.to(dtype).tolist() != numbers)
 
@@ -161,11 +160,28 @@ def test_integers_are_refused_exactly_if_they_would_change(data, source, dtype):
 @given(st.data(), st.sampled_from(FLOATS), st.sampled_from(FLOATS), st.booleans())
 def test_floats_are_refused_exactly_if_they_would_turn_infinite(data, source, dtype, strided):
     edges = st.sampled_from([65504.0, 65519.0, -65520.0, 3.39e38, -3.4e38, -float("inf")])
-    numbers = data.draw(st.lists(edges | st.floats(allow_nan=False), min_size=1, max_size=6))
+    numbers = data.draw(st.lists(edges | st.floats(allow_nan=False), min_size=1, max_size=9))
     values = torch.tensor(numbers, dtype=torch.float64).to(source)
     if strided:
         values = torch.stack([values, torch.full_like(values, torch.finfo(source).max)], 1)[:, 0]
     assert refused(values, dtype) == (values.to(dtype).isinf().sum() > values.isinf().sum())
+
+
+def test_integer_and_boolean_tensors_come_back(publish, reader):
+    state = {
+        "w": torch.randn(3),
+        "table": torch.tensor([[(1 << 60) + 1, -5]]),
+        "mask": torch.tensor([True, False, True]),
+    }
+    publish(state)
+    assert reader.describe() == {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in state.items()}
+    assert reader.plans_made == 0
+    assert_same(reader.pull().tensors, state)
+    target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    with pytest.raises(LayoutError, match="table has the value 1152921504606846977"):
+        reader.pull(into=target | {"table": torch.zeros(1, 2, dtype=torch.int32)})
+    assert not target["w"].any()
+    assert_same(reader.pull(into=target).tensors, state)
 
 
 @pytest.mark.parametrize("direct", [False, True])

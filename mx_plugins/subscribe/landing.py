@@ -10,7 +10,7 @@ import torch
 from mx_plugins.errors import LayoutError
 from mx_plugins.layout.bulk import Tuples, dot, run_starts
 from mx_plugins.layout.read_plan import WantedBoxes, plan_reads
-from mx_plugins.subscribe.casts import Cast, can_lose, check_casts
+from mx_plugins.subscribe.casts import Cast, CastCheck
 from mx_plugins.subscribe.catalog import Catalog, SlotTable
 from mx_plugins.subscribe.targets import Slice
 from mx_plugins.transport.base import Batch
@@ -76,11 +76,11 @@ class Landing:
 
         arrivals = list(self._arrivals())
         owners = self._plan.copies.wanted.tolist()
-        self._casts = [
+        casts = [
             Cast(slices[owner].name, values, slices[owner].tensor.dtype)
             for owner, values in zip(owners, arrivals, strict=True)
-            if can_lose(values.dtype, slices[owner].tensor.dtype)
         ]
+        self._casts = CastCheck(casts)
         self._ties = [tie for later, first in twins.items() for tie in self._ties_between(first, later, arrivals)]
         copies = zip(owners, self._destinations(wanted), arrivals, strict=True)
         pairs = [(view, values) for owner, view, values in copies if owner not in twins]
@@ -191,11 +191,11 @@ class Landing:
 
     @property
     def has_checks(self) -> bool:
-        return bool(self._casts or self._ties)
+        return self._casts.needed or bool(self._ties)
 
     def check(self) -> None:
         """Raise `LayoutError` if the slices cannot hold what has arrived in scratch memory."""
-        check_casts(self._casts)
+        self._casts.run()
         for names, first, second in self._ties:
             if first.dtype != second.dtype or not torch.equal(first, second):
                 raise LayoutError(f"{names[1]} and {names[0]} are tied here, but differ in the version")
