@@ -1,9 +1,12 @@
 """What a reader proves before it installs: whose bytes it has, and that the target can hold them."""
 
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,6 +97,17 @@ def test_a_process_that_has_taken_over_a_ranks_port_and_memory_cannot_vouch(url,
     with pytest.raises(PullError, match="does not vouch") as error:
         reader.pull(into=target, version_id=shard.version_id, direct=direct)
     assert bool(target["w"].any()) == ("mixed" in str(error.value)) == direct
+
+
+@pytest.mark.slow
+def test_a_restarted_trainer_with_the_same_pid_is_not_taken_for_the_dead_one(url):
+    own_pids = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    if subprocess.run([*own_pids, "true"], capture_output=True).returncode:
+        pytest.skip("needs root, to make a pid namespace")
+    script = Path(__file__).with_name("reused_pid.py")
+    done = subprocess.run([*own_pids, sys.executable, script, url], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-2:] == ["refused [1.0]", "2 [2.0]"]
 
 
 def test_only_memory_that_the_reader_owns_stays_registered(publish, reader, monkeypatch):

@@ -282,3 +282,17 @@ def test_status_shows_each_servers_step_and_last_error(url, publish, vllm):
         readers = json.loads(cli("status", "m", "--json", url=url))["readers"]
     found = {each["id"].partition("@")[0]: (each["step"], "the read failed" in each["error"]) for each in readers}
     assert found[f"vllm {healthy.url}"] == (1, False) and found[f"vllm {broken.url}"] == (0, True)
+
+
+@pytest.mark.parametrize("trainer", ["idle", "absent"])
+@pytest.mark.parametrize("how", ["stop", "close"])
+def test_following_ends_when_it_is_stopped_or_closed(request, url, vllm, how, trainer):
+    server, stop = vllm(), threading.Event()
+    if trainer == "idle":
+        request.getfixturevalue("publish")
+    with ThreadPoolExecutor() as pool, VllmSync("m", server.url, url) as fleet:
+        job = pool.submit(fleet.follow, stop)
+        eventually(lambda: job.running() and (trainer == "absent" or fleet.steps[server.url] == 0))
+        time.sleep(0.05)
+        stop.set() if how == "stop" else fleet.close()
+        assert job.result(10) is None and not server.paused

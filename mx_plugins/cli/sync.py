@@ -21,7 +21,9 @@ def sync(
     model: Model,
     vllm: Annotated[list[str], typer.Option(metavar="URL", help="A vLLM server. Repeat it, or separate with commas.")],
     server_url: ServerUrl = None,
-    pause_mode: Annotated[Pause, typer.Option(help="What becomes of requests that are under way.")] = Pause.wait,
+    pause_mode: Annotated[
+        Pause, typer.Option(case_sensitive=False, help="What becomes of requests that are under way.")
+    ] = Pause.wait,
     timeout: Annotated[float, typer.Option(help="Seconds for a server's pause, and then for its update.")] = 300.0,
     once: Annotated[bool, typer.Option("--once", help="Install the newest version and exit; 1 if any failed.")] = False,
 ) -> None:
