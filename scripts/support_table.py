@@ -151,10 +151,7 @@ def torchtitan_model(url, name, flavor):
 def megatron_models(multimodal):
     from megatron.bridge import AutoBridge
 
-    names = AutoBridge.list_supported_models()
-    if multimodal:
-        return [name for name in names if name.endswith("ForConditionalGeneration") or "NemotronH_" in name]
-    return [name for name in names if name.endswith("ForCausalLM")]
+    return [name for name in AutoBridge.list_supported_models() if name.endswith("ForCausalLM") != multimodal]
 
 
 def tiny_fields(config, wanted):

@@ -101,6 +101,14 @@ def test_eight_ranks_under_torchrun_are_exact_and_train_the_same(megatron, url, 
     assert len(set(load_losses(on)["losses-7.txt"])) == 3
 
 
+@pytest.mark.slow
+def test_a_tied_head_on_the_last_stage_passes_the_audit_under_the_overlapped_gather(megatron, url, tmp_path):
+    mx = on_policy(url, every_n_steps=3, max_lag_steps=2)
+    job = TinyJob(changes=OVERLAP | {PP: 2}, hf_config={"tie_word_embeddings": True}, steps=3, mx=mx, export_steps=[3])
+    job.write(tmp_path)
+    assert_exported(follow_job(megatron.start(4, train_megatron, tmp_path), url), tmp_path, [3])
+
+
 def test_mirror_forces_the_sync_and_trains_the_same(megatron, url, tmp_path):
     on, off = tmp_path / "on", tmp_path / "off"
     TinyJob(changes=OVERLAP, steps=4, mx=on_policy(url, replicas="mirror"), export_steps=[3]).write(on)
@@ -168,22 +176,33 @@ def change_after_the_first_step(cfg):
 
     from mx_plugins.testing.megatron import recipe
 
-    def wrap(_, context, step):
+    def change(_, context, step):
         if step == 1:
             (mlp, *_) = [module for module in context.model[0].modules() if hasattr(module, "linear_fc2")]
+            mlp.linear_fc1.weight = torch.nn.Parameter(torch.zeros(mlp.linear_fc1.weight.shape))
             mlp.linear_fc2 = LoRALinear(mlp.linear_fc2, torch.nn.Identity())
-            mlp.linear_fc2.disable_adapter_layers()
 
-    recipe.Recorder._export = wrap
+    recipe.Recorder._export = change
 
 
 @pytest.mark.parametrize("case", ["dp2 without overlap", "megatron-fsdp", "fsdp2"])
-def test_a_module_replaced_under_any_wrapper_stops_publishing(megatron, url, tmp_path, case):
+def test_a_change_under_any_wrapper_stops_publishing(megatron, url, tmp_path, case):
     mx = {"model_name": "m", "server_url": url, "on_error": "raise", "every_n_steps": 0}
     TinyJob(changes=TRAINED[case][1], steps=1, mx=mx).write(tmp_path)
-    with pytest.raises(RuntimeError, match=r"the model changed after bind \(added \S+linear_fc2.to_wrap.weight"):
+    changes = r"added \S+linear_fc2.to_wrap.weight; removed \S+linear_fc2.weight; replaced \S+linear_fc1.weight"
+    with pytest.raises(RuntimeError, match=rf"the model changed after bind \({changes}\)"):
         megatron.run(2, train_megatron, tmp_path, change_after_the_first_step)
     assert published_steps(url) == [0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["megatron-fsdp", "fsdp2"])
+def test_what_an_evaluation_leaves_gathered_is_no_change(megatron, url, tmp_path, case):
+    changes = TRAINED[case][1] | {"validation.eval_iters": 1, "validation.eval_interval": 1}
+    mx = on_policy(url, every_n_steps=0, max_lag_steps=None, verify=True)
+    TinyJob(changes=changes, steps=2, mx=mx).write(tmp_path)
+    megatron.run(2, train_megatron, tmp_path)
+    assert published_steps(url) == [0, 2]
 
 
 def add_hook(cfg, change):

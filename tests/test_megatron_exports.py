@@ -69,7 +69,7 @@ def multimodal(url, name):
     return collectives(bridge, chunks)
 
 
-@pytest.mark.parametrize("name", MULTIMODAL)
+@pytest.mark.parametrize("name", ["MuseSpark", pytest.param("Qwen3VLMoe", marks=pytest.mark.slow)])
 def test_multimodal_models_are_exact_over_pipeline_stages(megatron, url, name):
     assert megatron.run(2, multimodal, url, name) == [(), ()]
 

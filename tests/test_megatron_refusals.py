@@ -8,7 +8,7 @@ import torch.distributed as dist
 from support import publisher
 from test_megatron_built import TP2, built, pull_and_export
 
-from mx_plugins import LayoutError, MismatchError, MxError, Subscriber
+from mx_plugins import ConfigError, LayoutError, MismatchError, MxError, Subscriber
 
 TIED = {"tie_word_embeddings": True}
 PP2 = {"pipeline_model_parallel_size": 2}
@@ -76,6 +76,30 @@ def change_after_bind(url, adapted):
 @pytest.mark.parametrize("adapted", [False, True])
 def test_a_model_that_changes_after_bind_is_refused_and_its_last_version_stays(megatron, url, adapted):
     megatron.run(1, change_after_bind, url, adapted)
+
+
+def wrap_after_bind(url):
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    bridge, chunks = built("Llama")
+    overlap = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True
+    )
+    with publisher(url) as trainer:
+        bind(trainer, bridge, chunks)
+        wrapped = [DistributedDataParallel(chunk.config, overlap, chunk) for chunk in chunks]
+        with pytest.raises(LayoutError, match="overlap_param_gather that bind was not given"):
+            trainer.publish(1)
+    with publisher(url) as trainer, pytest.raises(LayoutError, match="overlap_param_gather that bind was not given"):
+        bind(trainer, bridge, chunks)
+    pull_and_export(url, bridge, wrapped)
+    wrapped[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag = True
+    with publisher(url) as trainer, pytest.raises(ConfigError, match="pass the optimizer to bind"):
+        bind(trainer, bridge, wrapped)
+
+
+def test_bind_must_be_given_what_an_overlapped_gather_needs(megatron, url):
+    megatron.run(1, wrap_after_bind, url)
 
 
 def harmless_changes(url):

@@ -143,6 +143,7 @@ def test_narrowed_megatron_recipes_publish_the_whole_model(megatron, url, tmp_pa
     assert len(pulled["lm_head.weight"]) == hf_config["vocab_size"]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_of_the_users_own_keeps_its_vocabulary_and_needs_a_config_to_match(megatron, url, tmp_path):
     stand_in_for_hub(tmp_path, "meta-llama/Meta-Llama-3.1-8B", LLAMA | NARROW)
     stand_in_for_hub(tmp_path, "mine", LLAMA | NARROW | {"vocab_size": 128})

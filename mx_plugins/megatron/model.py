@@ -1,6 +1,7 @@
 """Binding this rank's model chunks: what is read in place at a publish, and what must be computed or gathered first."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from mx_plugins.megatron.export import Export, Stream
 from mx_plugins.megatron.parameters import fresh_ranges
 from mx_plugins.megatron.source_checkpoint import is_from_checkpoint
 from mx_plugins.megatron.structure import Structure
-from mx_plugins.megatron.sync import check_can_gather, gather_now, gathers_lazily
+from mx_plugins.megatron.sync import check_can_gather, check_no_hidden_wrapper, gather_now, gathers_lazily
 
 MOST_BOXES = 350_000
 """About 100 MB of manifests. If the owned ranges make more, syncing and dealing whole tensors costs readers less."""
@@ -77,6 +78,8 @@ def bind_model(
     export, layout, own_ranges_only = _trace(bridge, chunks, optimizer, config)
     export.compare_with_config(layout, vocab_size or _unpadded_vocab_size(chunks[0]))
     structure = Structure(given)
+    trained = (weight for chunk in chunks for weight in chunk.parameters() if weight.requires_grad)
+    samples = list(islice(trained, 1))
     parameters = export.parameters.values()
     derived = [parameter for parameter in parameters if parameter.derived]
     adapted = {parameter.key for parameter in derived if parameter.adapter is not None}
@@ -92,6 +95,8 @@ def bind_model(
 
     def live() -> dict[str, torch.Tensor]:
         structure.check()
+        if not lazy:
+            check_no_hidden_wrapper(samples)
         return {parameter.key: parameter.tensor() for parameter in parameters if not parameter.quantised}
 
     def replicas() -> Iterator[Replica]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class Structure:
         self._identities = list(map(id, self._kept))
 
     def _members(self) -> list[object]:
-        children = chain.from_iterable(map(dict.values, self._tables))
+        children = chain.from_iterable(map(methodcaller("values"), self._tables))
         buffer_names = chain.from_iterable(self._buffer_tables)
         return [*self._chunks, *children, *buffer_names]
 

@@ -3,15 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from megatron.bridge.training.train import force_param_sync
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.utils import PARAM_READY_CALLBACK_ATTR
 
-from mx_plugins.errors import ConfigError
+from mx_plugins.errors import ConfigError, LayoutError
 
 
 def gathers_lazily(chunks: Sequence[Any]) -> bool:
     """Whether, after an optimizer step, a rank's parameters are fresh only in the range that it has updated."""
     return isinstance(chunks[0], DistributedDataParallel) and chunks[0].ddp_config.overlap_param_gather
+
+
+def check_no_hidden_wrapper(trained: Sequence[torch.Tensor]) -> None:
+    """For chunks that do not seem to gather lazily. A DDP that does so leaves a mark on its trained parameters."""
+    if any(hasattr(parameter, PARAM_READY_CALLBACK_ATTR) for parameter in trained):
+        raise LayoutError(
+            "the model is inside a DistributedDataParallel with overlap_param_gather that bind was not given, so "
+            "its parameters are partly stale after each step. Bind the chunks once they are wrapped, with that wrapper"
+        )
 
 
 def check_can_gather(chunks: Sequence[Any], optimizer: Any) -> None:
