@@ -120,8 +120,10 @@ def test_a_published_checkpoint_keeps_its_names(url, out, name):
 
 
 @pytest.mark.parametrize("name", ["T5ForConditionalGeneration", "BertForMaskedLM"])
-def test_ties_reach_the_folder_from_a_trainer(url, out, assets, name):
+def test_ties_and_odd_tensors_reach_the_folder_from_a_trainer(url, out, assets, name):
     model = new(name)
+    model.register_buffer("ids", torch.arange(3))
+    model.register_buffer("mask", torch.tensor([True, False]))
     with publisher(url) as trainer:
         trainer.bind(model)
         trainer.publish(0)

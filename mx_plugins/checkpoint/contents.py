@@ -50,7 +50,7 @@ class Contents:
         These are the other names of a token embedding, and the bias that such a head shares with its parent. Any
         other tied name stays, since nothing says that its loader would tie it again.
         """
-        aliases = {}
+        aliases: dict[str, str] = {}
         for names in self.ties():
             bodies = [name for name in names if not _HEAD.fullmatch(name)]
             if embeddings := list(filter(_EMBEDDING.fullmatch, names)):

@@ -46,13 +46,14 @@ class Skeleton:
     def resized_vocabulary(self) -> tuple[int, int] | None:
         """The config's number of tokens and the version's, if they differ."""
         old = getattr(self._model.config.get_text_config(decoder=True), "vocab_size", None)
-        sizes = set()
+        sizes: set[int] = set()
         for key, module in self._model.named_modules(remove_duplicate=False):
             loaded = self._loading.weights.get(f"{key}.weight")
             if loaded and isinstance(module, torch.nn.Embedding) and module.num_embeddings == old:
                 sizes.update(loaded.shape[:1])
-        sizes.discard(old)
-        return (old, sizes.pop()) if old is not None and len(sizes) == 1 else None
+        if not isinstance(old, int) or len(sizes - {old}) != 1:
+            return None
+        return old, (sizes - {old}).pop()
 
     def ties_distinct_tensors(self) -> bool:
         """Whether the model has one weight where the version has two."""
