@@ -1,11 +1,13 @@
 """`bind` in one process, against what `save_pretrained` writes."""
 
 import copy
+import gc
 
 import pytest
 import torch
+import transformers
 from support import assert_same, manifests, publisher
-from tiny_models import published, saved, tiny, without_aliases
+from tiny_models import SMALL, published, saved, scrambled, tiny, without_aliases
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -64,7 +66,7 @@ def test_a_module_that_holds_a_model_is_published_as_its_state_dict(url, caplog)
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [("Glm4Moe", "bfloat16"), ("DeepseekV4", "bfloat16"), ("GptOss", "float16")],
+    [("Glm4Moe", "bfloat16"), ("DeepseekV4", "bfloat16"), ("GptOss", "float16"), ("OlmoHybrid", "bfloat16")],
 )
 def test_dtype_spares_what_from_pretrained_keeps_in_fp32(url, tmp_path, family, dtype):
     model = tiny(family, tie_word_embeddings=False)
@@ -74,6 +76,31 @@ def test_dtype_spares_what_from_pretrained_keeps_in_fp32(url, tmp_path, family, 
     random_state = torch.get_rng_state()
     assert_same(published(url, model, dtype=dtype), expected)
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("arguments", [(), ("more",)])
+def test_a_subclass_keeps_its_own_or_its_bases_fp32_tensors(url, arguments):
+    base = tiny("OlmoHybrid", tie_word_embeddings=False)
+
+    class Critic(type(base)):
+        def __init__(self, config, *given):
+            super().__init__(config)
+            assert given == arguments
+            self.scale = nn.Parameter(torch.ones(1, dtype=torch.float32))
+
+    tensors = published(url, scrambled(Critic(base.config, *arguments)), dtype="bfloat16")
+    kept = {name.rpartition(".")[2] for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+    assert "A_log" in kept and ("scale" in kept) == (not arguments)
+
+
+def test_experts_that_can_only_be_converted_together_pass_verify(url):
+    text = SMALL | {"moe_num_experts": 2, "moe_k": 1, "moe_intermediate_size": [8, 4], "hidden_size": 32}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
+    config = transformers.Ernie4_5_VLMoeConfig(text_config=text, vision_config=vision, tie_word_embeddings=False)
+    model = scrambled(transformers.Ernie4_5_VLMoeForConditionalGeneration(config))
+    expected = saved(model)
+    assert_same(without_aliases(published(url, model), expected), expected)
 
 
 @pytest.mark.parametrize("pattern", ["*.mlp.gate.weight", "*.block_sparse_moe.gate.weight", "module.*.mlp.gate.weight"])
@@ -133,6 +160,32 @@ def test_a_head_that_the_config_ties_but_the_model_does_not_is_refused(url):
         published(url, model)
     model.config.tie_word_embeddings = False
     assert_same(published(url, model), saved(model))
+
+
+def test_a_tie_that_the_checkpoint_itself_undid_is_no_fault(url, tmp_path):
+    model = tiny(tie_word_embeddings=True)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight + 1)
+    model.save_pretrained(tmp_path)
+    assert_same(published(url, type(model).from_pretrained(tmp_path)), saved(model))
+
+
+def test_copies_from_a_hook_do_not_hide_a_tie():
+    model = tiny(tie_word_embeddings=True)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update({k: v.clone() for k, v in state.items()}))
+    layout = bind_plain(model, PublishConfig(), (), ()).layout
+    assert layout.shapes.keys() == saved(model).keys()
+
+
+def test_unusual_modules_are_published_and_left_alone(url):
+    class Owner(nn.Linear):
+        def __del__(self):
+            closed.append(True)
+
+    closed = []
+    model = nn.Sequential(Owner(2, 2), torch.fx.symbolic_trace(nn.Linear(2, 2)), nn.LSTM(2, 2), nn.Linear(2, 2))
+    nn.utils.parametrizations.weight_norm(model[3])
+    assert_same(published(url, model, gc.collect), model.state_dict())
+    assert not closed
 
 
 DICTS = {

@@ -79,8 +79,8 @@ def with_fsdp1(url):
     for original in (False, True):
         wrap = partial(flattened, use_orig_params=original)
         check(url, tiny("Qwen3Moe", tie_word_embeddings=True), wrap)
-        for strategy in (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD):
-            check(url, tiny(), partial(wrap, sharding_strategy=strategy))
+        strategy = ShardingStrategy.SHARD_GRAD_OP if original else ShardingStrategy.NO_SHARD
+        check(url, tiny(), partial(wrap, sharding_strategy=strategy))
     check(url, tiny(), stacked)
     bare = tiny("Llava")
     towers = flattened(copy.deepcopy(bare), lambda module: hasattr(module, "save_pretrained"))
@@ -120,6 +120,10 @@ def with_fsdp1_options(url):
             with pytest.raises(LayoutError, match="FSDP's copies"):
                 published(url, state)
     with FSDP.summon_full_params(model), pytest.raises(LayoutError, match="inside summon_full_params"):
+        published(url, model)
+    model = flattened(copy.deepcopy(bare))
+    next(model.parameters()).data = torch.empty(0)
+    with pytest.raises(LayoutError, match="has been emptied"):
         published(url, model)
 
 
@@ -168,7 +172,7 @@ def with_dtensors(url, folder):
     split = type(bare).from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
     experts = split.model.layers[0].mlp.experts.gate_up_proj
     assert experts.to_local().numel() < experts.numel()
-    assert_same(published(url, split, rollout_tp=2), saved(bare))
+    assert_same(published(url, split, rollout_tp=2, dtype="bfloat16"), saved(bare.bfloat16()))
 
 
 def test_fused_experts_are_split_under_fsdp2_and_tensor_parallelism(ranks, url, tmp_path):

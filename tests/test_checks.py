@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mx_plugins import MismatchError, PullError, Subscriber
 from mx_plugins.layout.state_dict import bind_state_dict
-from mx_plugins.testing.tiny import TinyJob
+from mx_plugins.testing.tiny import TinyJob, differences
 
 
 def logged(action):
@@ -169,6 +169,66 @@ def test_verify_names_what_differs_and_that_version_is_never_served(url):
             trainer.publish(1)
         with pytest.raises((PullError, TimeoutError)):
             reader.pull(timeout=0.3)
+
+
+MISLEADING = {
+    "are not published: unseen": lambda state: state | {"unseen": state["a"]},
+    "are not published: b": dict,
+    "are not in the engine's own export: b": lambda state: {key: state[key] for key in state if key != "b"},
+    "are not in the engine's own export: twin": lambda state: {key: state[key] for key in state if key != "twin"},
+    "that they differ from in the engine's own export: twin": lambda state: (
+        state | ({"twin": state["twin"] + 1} if "twin" in state else {})
+    ),
+    r"wrong dtype: b \(torch.float32, exported as torch.float64\)": lambda state: {
+        key: tensor.double() if key == "b" else tensor for key, tensor in state.items()
+    },
+}
+
+
+@pytest.mark.parametrize("message", MISLEADING)
+def test_verify_notices_a_missing_extra_or_wrongly_tied_name_and_a_wrong_dtype(url, message):
+    def export(state):
+        if all(type(tensor) is torch.Tensor for tensor in state.values()):
+            return MISLEADING[message](state) if "a" in state or "unseen" not in message else state
+        return {key: tensor for key, tensor in state.items() if key != "b" or message != "are not published: b"}
+
+    state = dict.fromkeys(["a", "twin"], torch.randn(3)) | {"b": torch.randn(3), "count": torch.tensor(1)}
+    with publisher(url, verify=True) as trainer:
+        trainer.attach(lambda: bind_state_dict("test", lambda: state, None, (), export))
+        with pytest.raises(MismatchError, match=f"^verify: [^;]*{message}$"):
+            trainer.publish(1)
+
+
+def test_the_tests_own_comparison_notices_them_too():
+    embedding, other = "model.embed_tokens.weight", "model.norm.weight"
+    export = {embedding: torch.randn(2, 2).bfloat16(), other: torch.ones(2, 2), "empty": torch.ones(0, 2)}
+    tied = export | {"lm_head.weight": export[embedding]}
+    assert differences(tied, export) == []
+    assert differences(export, tied) == ["lm_head.weight"]
+    assert differences(tied | {"more": export[other]}, export) == ["more"]
+    for head in (export[other], export[embedding].clone()):
+        assert differences(tied | {"lm_head.weight": head}, export) == ["lm_head.weight"]
+    for name in (other, "empty"):
+        assert differences(tied | {name: export[name].bfloat16()}, export) == [name]
+
+
+def tables_that_differ(url):
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    state = {"mask": torch.eye(3, dtype=torch.bool), "waves": torch.ones(2, 2, dtype=torch.complex128)}
+    state |= {"empty": torch.ones(0), "table": torch.eye(3, dtype=torch.int16) * (1 + rank)}
+
+    def publish():
+        with publisher(url) as trainer:
+            trainer.bind(state)
+            trainer.publish(1).wait()
+
+    return logged(publish)
+
+
+def test_the_audit_compares_tensors_of_every_dtype(launcher, url):
+    output = launcher.run(2, tables_that_differ, url)[0]
+    assert "STOPPED data-parallel replicas hold different bytes: table (ranks 0, 1)." in output
 
 
 def untraceable(url):

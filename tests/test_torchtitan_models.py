@@ -92,3 +92,23 @@ def test_lora_is_merged(titan_launchers, url, tmp_path):
     assert differences(versions[2].tensors, versions[0].tensors) == sorted(
         name for name in versions[0].tensors if "_proj" in name or "lm_head" in name
     )
+
+
+def train_with_the_tie_undone(folder):
+    from mx_plugins.testing.torchtitan.recipe import RecordingEngine
+
+    load = RecordingEngine.load_checkpoint
+
+    def untie_and_load(engine):
+        head = engine.model_parts[0].lm_head
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        return load(engine)
+
+    RecordingEngine.load_checkpoint = untie_and_load
+    train_titan(folder)
+
+
+def test_a_head_that_the_export_would_drop_as_tied_is_refused_if_it_is_not(titan_launchers, url, tmp_path):
+    TinyJob(hf_config={"tie_word_embeddings": True}, mx=on_policy(url)).write(tmp_path)
+    with pytest.raises(RuntimeError, match=r"leaves out lm_head\.weight as tied to the embedding"):
+        titan_launchers("0.4.0").run(1, train_with_the_tie_undone, tmp_path)

@@ -14,6 +14,7 @@ from mx_plugins.checkpoint.unwrap import Unwrapped, clean_names, unwrap
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, LayoutError, listing
 from mx_plugins.layout.binding import Binding
+from mx_plugins.layout.lora import Adapter
 from mx_plugins.layout.state_dict import Export, StateDict, bind_state_dict, fp32_keys, matches, tied_keys
 from mx_plugins.layout.trace import Traced
 
@@ -46,7 +47,7 @@ def _bind_dict(given: GivenDict, config: PublishConfig, keep_fp32: list[str], ro
     _refuse_emptied((key, holder.module(), holder.name) for key in given.holders for holder in given.holders[key])
     kept = fp32_keys(state) + [key for key in state if state[key].dtype == torch.float32 and matches(key, keep_fp32)]
     binding = bind_state_dict("torch", given.read, _wire_dtype(config), kept)
-    _tile(binding, {key: tuple(tensor.shape) for key, tensor in state.items()}, row_parallel, config)
+    _tile(binding, state, row_parallel, config)
     return binding
 
 
@@ -54,40 +55,22 @@ def _bind_module(
     module: Module, found: Unwrapped, config: PublishConfig, keep_fp32: list[str], row_parallel: list[str]
 ) -> Binding:
     skeleton = found.skeleton()
-    parameters = dict(skeleton.named_parameters(remove_duplicate=False))
-    paths = {key: key.rpartition(".") for key, parameter in parameters.items() if not parameter.numel()}
-    _refuse_emptied((key, skeleton.get_submodule(path), name) for key, (path, _, name) in paths.items())
+    _refuse_emptied(
+        (f"{path}.{name}".removeprefix("."), owner, name)
+        for path, owner in skeleton.named_modules()
+        for name, _ in owner.named_parameters(recurse=False)
+    )
     adapters = find_adapters(found)
     given = _GivenModule(module, found)
     state = given.read()
     # Whole shapes, so that every rank decides alike.
     metas = {key: torch.empty(found.shape(key), dtype=state[key].dtype, device="meta") for key in found.tensors}
-
-    models = dict(saving.transformers_models(skeleton))
-    declared = {
-        prefix + name: prefix + owner
-        for prefix, model in models.items()
-        for name, owner in saving.declared_ties(model).items()
-    }
-    owners = tied_keys(state, adapters, sorted(found.tensors, key=declared.__contains__))
-    _refuse_hidden_heads(declared, owners)
-    export: Export = dict
-    if "" in models:
-        export = saving.checkpoint_export(skeleton, {key for key, owner in owners.items() if key != owner})
-    elif models:
-        inner = next(iter(models)).removesuffix(".")
-        logger.warning("Publishing your module's own names; for the names of a checkpoint, bind its %r", inner)
-
+    export = _export(skeleton, _tied_copies(skeleton, state, found.tensors, adapters))
     dtype = _wire_dtype(config)
-    kept = fp32_keys(metas) + [key for key in _chosen(metas, export, keep_fp32) if metas[key].dtype == torch.float32]
-    for prefix, model in models.items() if dtype else ():
-        dtypes = {key.removeprefix(prefix): meta.dtype for key, meta in metas.items() if key.startswith(prefix)}
-        kept += [prefix + key for key in saving.uncast_keys(model, dtypes, dtype)]
+    kept = _uncast(skeleton, metas, dtype, _chosen(metas, export, keep_fp32)) if dtype else []
 
     # Each rank keeps its own running statistics. Mirrors all serve theirs, so there they must agree.
-    buffers = (
-        {key for key, _ in skeleton.named_buffers(remove_duplicate=False)} if config.replicas == "split" else set()
-    )
+    buffers = set(dict(skeleton.named_buffers(remove_duplicate=False))) if config.replicas == "split" else set()
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     binding = bind_state_dict(
         "torch",
@@ -98,13 +81,50 @@ def _bind_module(
         adapters,
         lambda key, _: f"buffer on {rank}" if key in buffers else "",
         flat=found.flat,
-        bundle=saving.layer_of if "" in models else str,
+        bundle=saving.layer_of if saving.is_transformers_model(skeleton) else str,
     )
     origins = binding.layout.origins
     binding.layout.rank_local = {name for name, origin in origins.items() if origin.inputs and origin.inputs <= buffers}
-    shapes = {key: tuple(meta.shape) for key, meta in metas.items()}
-    _tile(binding, shapes, row_parallel or saving.row_parallel_patterns(skeleton), config)
+    _tile(binding, metas, row_parallel or saving.row_parallel_patterns(skeleton), config)
     return binding
+
+
+def _export(skeleton: Module, tied: Collection[str]) -> Export:
+    if saving.is_transformers_model(skeleton):
+        return saving.checkpoint_export(skeleton, tied)
+    if inner := [prefix.removesuffix(".") for prefix, _ in saving.transformers_models(skeleton)]:
+        logger.warning("Publishing your module's own names; for the names of a checkpoint, bind its %r", inner[0])
+    return dict
+
+
+def _tied_copies(
+    skeleton: Module, state: StateDict, keys: Collection[str], adapters: Mapping[str, Adapter]
+) -> set[str]:
+    """The keys that a checkpoint drops as tied to another. Raises if the config ties what the model trains apart."""
+    declared = saving.declared_ties(skeleton)
+    owners = tied_keys(state, adapters, sorted(keys, key=declared.__contains__))
+    parameters = dict(skeleton.named_parameters(remove_duplicate=False))
+    for name, owner in declared.items():
+        if name not in owners or owner not in owners or owners[name] == owners[owner]:
+            continue
+        # A state dict hook may give two copies of what is one parameter.
+        shared = name in parameters and parameters[name] is parameters.get(owner)
+        if not shared or name in adapters or owner in adapters:
+            raise LayoutError(
+                f"the model's config ties {name} to {owner}, but they are separate tensors or have separate adapters, "
+                f"so a server with that config would ignore {name}. Tie them (in PEFT, ensure_weight_tying=True), "
+                "or set tie_word_embeddings=False in the config, here and for the readers"
+            )
+    return {key for key, owner in owners.items() if key != owner}
+
+
+def _uncast(skeleton: Module, metas: StateDict, dtype: torch.dtype, chosen: Collection[str]) -> list[str]:
+    """The keys whose tensors keep their own dtype."""
+    kept = fp32_keys(metas) + [key for key in chosen if metas[key].dtype == torch.float32]
+    for prefix, model in saving.transformers_models(skeleton):
+        dtypes = {key.removeprefix(prefix): meta.dtype for key, meta in metas.items() if key.startswith(prefix)}
+        kept += [prefix + key for key in saving.uncast_keys(model, dtypes, dtype)]
+    return kept
 
 
 class _GivenModule:
@@ -129,7 +149,7 @@ class _GivenModule:
         return state
 
 
-def _wire_dtype(config: PublishConfig) -> Any:
+def _wire_dtype(config: PublishConfig) -> torch.dtype | None:
     return getattr(torch, config.dtype) if config.dtype else None
 
 
@@ -148,24 +168,14 @@ def _chosen(metas: StateDict, export: Export, patterns: list[str]) -> set[str]:
     return inputs | {key for key in metas if matches(key, patterns)}
 
 
-def _tile(binding: Binding, shapes: Mapping[str, tuple[int, ...]], patterns: list[str], config: PublishConfig) -> None:
+def _tile(binding: Binding, state: StateDict, patterns: list[str], config: PublishConfig) -> None:
     if config.rollout_tp == 1:
         return
     if not patterns:
         raise ConfigError("rollout_tp needs the row-parallel weights: bind a transformers model, or pass row_parallel=")
-    keys = {key for key in shapes if matches(key, patterns)}
+    keys = {key for key in state if matches(key, patterns)}
     keys.update(*(origin.inputs for name, origin in binding.layout.origins.items() if matches(name, patterns)))
-    binding.layout.tile({key for key in keys if len(shapes[key]) > 1}, config.rollout_tp)
-
-
-def _refuse_hidden_heads(declared: Mapping[str, str], owners: Mapping[str, str]) -> None:
-    for name, owner in declared.items():
-        if name in owners and owner in owners and owners[name] != owners[owner]:
-            raise LayoutError(
-                f"the model's config ties {name} to {owner}, but they are separate tensors or have separate adapters, "
-                f"so a server with that config would ignore {name}. Tie them (in PEFT, ensure_weight_tying=True), "
-                "or set tie_word_embeddings=False in the config, here and for the readers"
-            )
+    binding.layout.tile({key for key in keys if state[key].ndim > 1}, config.rollout_tp)
 
 
 def _refuse_emptied(places: Iterable[tuple[str, Module | None, str]]) -> None:

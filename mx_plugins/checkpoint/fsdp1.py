@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mx_plugins.errors import LayoutError
+from mx_plugins.errors import LayoutError, listing
 from mx_plugins.layout.flat import FlatRange
+from mx_plugins.layout.shards import local_tensor
 
 FLAT_PARAMETER = "_flat_param"
 """The name under which a unit's flat parameter may be registered in place of the parameters that it holds."""
@@ -32,7 +33,10 @@ def flat_shards(unit: Any) -> Iterator[FlatShard]:
         raise LayoutError("FSDP's shards may be out of date inside summon_full_params; make this call outside it")
     if any(extension is not None for extension in flat._param_extensions):
         raise LayoutError("FSDP1 on top of tensor parallelism is not supported; use fully_shard (FSDP2)")
-    shard = (flat._local_shard if _is_in_use(flat) else flat).detach()
+    shard = local_tensor("FSDP's flat parameter", getattr(flat, "_local_shard", flat) if _is_in_use(flat) else flat)
+    if shard.size() != flat._sharded_size:
+        raise LayoutError(f"FSDP's flat parameter for {listing(flat._fqns, 2)} has been emptied; is it offloaded?")
+    shard = shard.detach()
     # Under use_orig_params, a parameter that was given new storage is copied back only by the next forward pass.
     may_move = handle._use_orig_params and not _is_in_use(flat) and not handle._skipped_use_sharded_views
     group = handle.process_group if handle.uses_sharded_strategy else None

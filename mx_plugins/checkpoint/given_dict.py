@@ -75,7 +75,8 @@ class GivenDict:
 def _refuse_wrapped(given: Mapping[str, Any]) -> None:
     if fsdp1.made_state_dict(given) or any(map(fsdp1.is_copy, given.values())):
         raise _copied_by_fsdp()
-    if adapted := [key for key in given if "base_layer" in key.split(".") or "modules_to_save" in key.split(".")]:
+    adapted = [key for key in given if ".base_layer." in key]
+    if adapted and any("base_model." in key or ".lora_" in key for key in given):
         raise LayoutError(
             f"this dict is from a PEFT model ({adapted[0]}), and does not say how its adapters are merged; "
             "bind the module itself, whose LoRA adapters are merged on the way out"

@@ -4,6 +4,7 @@ Every model here is a skeleton (`Unwrapped.skeleton`), so that no wrapper stands
 """
 
 import copy
+import logging
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -13,8 +14,10 @@ import torch
 from mx_plugins.errors import LayoutError, describe
 from mx_plugins.layout.state_dict import Export
 
+logger = logging.getLogger(__name__)
 
-def is_transformers_model(module: torch.nn.Module) -> bool:
+
+def is_transformers_model(module: object) -> bool:
     """Before version 5, transformers saves its models' own names, so they count as any other module."""
     return hasattr(type(module), "get_expanded_tied_weights_keys")
 
@@ -28,9 +31,17 @@ def transformers_models(module: torch.nn.Module, prefix: str = "") -> Iterator[t
             yield from transformers_models(child, f"{prefix}{name}.")
 
 
-def declared_ties(model: Any) -> dict[str, str]:
-    """The names that the model's config ties to another, each with that other, which is the one that is saved."""
-    return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+def declared_ties(module: torch.nn.Module) -> dict[str, str]:
+    """The names that a config ties to another, each with that other, which is the one that is saved.
+
+    `from_pretrained` undoes a tie if the checkpoint holds two different tensors, as T5 v1.1's does. It stays undone.
+    """
+    return {
+        prefix + name: prefix + owner
+        for prefix, model in transformers_models(module)
+        for name, owner in model.get_expanded_tied_weights_keys(all_submodels=True).items()
+        if name in model.all_tied_weights_keys
+    }
 
 
 def checkpoint_export(model: Any, tied: Collection[str]) -> Export:
@@ -86,17 +97,26 @@ def uncast_keys(model: Any, dtypes: dict[str, torch.dtype], dtype: torch.dtype) 
 
 
 def _built_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The tensors that the model's constructor makes in fp32 whatever the dtype. Only building it again can tell."""
-    kind = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
-    try:
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            built = kind._from_config(copy.deepcopy(model.config), dtype=dtype)
-    except Exception as error:
-        raise LayoutError(
-            f"cannot tell which tensors {kind.__name__} keeps in fp32, since building it from its config fails "
-            f"({describe(error)}); leave dtype unset, or bind its state dict with keep_fp32="
-        ) from error
-    return {key for key, tensor in built.state_dict().items() if getattr(tensor, "dtype", None) == torch.float32}
+    """The tensors that the model's constructor makes in fp32 whatever the dtype. Only building it again can tell.
+
+    A subclass may need more than a config, which `from_pretrained` cannot build either. Then its stock base decides.
+    """
+    stock = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers"))
+    kinds: list[Any] = list(dict.fromkeys([type(model), stock]))
+    for kind in kinds:
+        try:
+            with torch.random.fork_rng(devices=[]), torch.device("meta"):
+                state = kind._from_config(copy.deepcopy(model.config), dtype=dtype).state_dict()
+        except Exception as error:  # A model's constructor may raise anything.
+            failure = describe(error)
+        else:
+            return {key for key, tensor in state.items() if getattr(tensor, "dtype", None) == torch.float32}
+    logger.warning(
+        "Cannot build %s from its config (%s), so name any tensors that it makes in fp32 in keep_fp32=",
+        type(model).__name__,
+        failure,
+    )
+    return set()
 
 
 def row_parallel_patterns(model: Any) -> list[str]:

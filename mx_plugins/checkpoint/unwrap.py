@@ -4,10 +4,10 @@ It imports none of the wrappers, so it needs no PEFT and does not load the compi
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn import Module
@@ -36,6 +36,8 @@ _WRAPPERS = {
 """The child that each wrapper wraps, by the wrapper's package and class."""
 _NAME_PARTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 """What wrappers put into names, and no model would."""
+
+T = TypeVar("T")
 
 
 class AdaptedLayer(NamedTuple):
@@ -79,13 +81,7 @@ class Unwrapped:
         It is for code that looks up modules and shapes by name, as transformers' conversions do.
         """
         assert self.model is not None
-        parameters: dict[str, dict[str, torch.nn.Parameter]] = defaultdict(dict)
-        for name, tensor in self.tensors.items():
-            if name in self.flat or isinstance(tensor, torch.nn.Parameter):
-                path, _, leaf = name.rpartition(".")
-                meta = torch.empty(self.shape(name), dtype=tensor.dtype, device="meta")
-                parameters[path][leaf] = torch.nn.Parameter(meta, requires_grad=False)
-        return _bare_copy(self.model, "", parameters)
+        return _Skeleton(self).copy(self.model, "")
 
 
 def unwrap(target: Module | Mapping[str, Any]) -> Unwrapped:
@@ -112,33 +108,37 @@ def clean_names(keys: Collection[str]) -> dict[str, str]:
     return names
 
 
+def _by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remembers the answer for each class, since it is asked for every module at every publish and pull."""
+    return lru_cache(maxsize=1024)(function)
+
+
 def _without_wrappers(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _NAME_PARTS)
 
 
-@lru_cache(maxsize=1024)
+@_by_class
 def _wrapper_kind(kind: type) -> str | None:
     names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
     return next((name for name in names if name in _WRAPPERS), None)
 
 
-@lru_cache(maxsize=1024)
-def own_class(kind: type[Module]) -> type[Module]:
+@_by_class
+def own_class(kind: type) -> type[Module]:
     """The class that a module had before `fully_shard` or `replicate` gave it one that they derived from it."""
-    for base in kind.__mro__:
-        if not any(each.__module__.startswith("torch.distributed.") for each in base.__mro__) and issubclass(
-            base, Module
-        ):
-            return base
-    return kind
+
+    def is_derived(base: type) -> bool:
+        return any(each.__module__.startswith("torch.distributed.") for each in base.__mro__)
+
+    return next(base for base in kind.__mro__ if issubclass(base, Module) and not is_derived(base))
 
 
 def _wrapped(wrapper: Any, kind: str) -> Module:
     if kind == _SAVED_MODULE and not wrapper.disable_adapters:
         active = wrapper.active_adapters
         if active and all(name in wrapper.modules_to_save for name in active):
-            return wrapper.modules_to_save[active[0]]  # type: ignore[no-any-return]
-    return getattr(wrapper, _WRAPPERS[kind])  # type: ignore[no-any-return]
+            return wrapper.modules_to_save[active[0]]
+    return getattr(wrapper, _WRAPPERS[kind])
 
 
 def _innermost(module: Module) -> Module:
@@ -151,16 +151,42 @@ def _children(module: Module) -> Iterator[tuple[str, Module]]:
     return ((name, child) for name, child in module._modules.items() if child is not None)
 
 
-def _bare_copy(module: Module, path: str, parameters: Mapping[str, dict[str, torch.nn.Parameter]]) -> Module:
-    module = _innermost(module)
-    bare = object.__new__(own_class(type(module)))
-    children = {name: _bare_copy(child, f"{path}.{name}".lstrip("."), parameters) for name, child in _children(module)}
-    own = parameters.get(path, {})
-    # Copies, since FSDP1 sets and deletes attributes in a forward pass, which another thread may be running.
-    attributes = {name: value for name, value in vars(module).copy().items() if name not in own}
-    absent = {name: None for name, value in module._parameters.copy().items() if value is None}
-    vars(bare).update(attributes, _modules=children, _parameters=absent | own, _state_dict_pre_hooks={})
-    return bare
+class _Skeleton:
+    """Copies modules for `Unwrapped.skeleton`. Parameters that are one object in the model stay one."""
+
+    def __init__(self, found: Unwrapped) -> None:
+        self._found = found
+        self._metas: dict[torch.Tensor, torch.nn.Parameter] = {}
+        self._flat_names: dict[str, list[str]] = defaultdict(list)
+        for name in found.flat.keys() & found.tensors.keys():
+            path, dot, leaf = name.rpartition(".")
+            self._flat_names[path + dot].append(leaf)
+
+    def copy(self, module: Module, prefix: str) -> Module:
+        module = _innermost(module)
+        # Read at once, since FSDP1 sets and deletes attributes in a forward pass, which another thread may be running.
+        attributes = vars(module).copy()
+        registered = list(module._parameters.items())
+        flat_names = sorted(self._flat_names[prefix])
+        parameters = {
+            name: None if tensor is None else self._meta(tensor, tuple(tensor.shape))
+            for name, tensor in registered
+            if name != fsdp1.FLAT_PARAMETER and name not in flat_names
+        }
+        for name in flat_names:
+            attributes.pop(name, None)
+            parameters[name] = self._meta(self._found.tensors[prefix + name], self._found.shape(prefix + name))
+        children = {name: self.copy(child, f"{prefix}{name}.") for name, child in _children(module)}
+        kind = own_class(type(module))
+        bare = object.__new__(Module if hasattr(kind, "__del__") else kind)  # It would free what the original owns.
+        vars(bare).update(attributes, _modules=children, _parameters=parameters, _state_dict_pre_hooks={})
+        return bare
+
+    def _meta(self, tensor: torch.Tensor, shape: Shape) -> torch.nn.Parameter:
+        if tensor not in self._metas:
+            meta = torch.empty(shape, dtype=tensor.dtype, device="meta")
+            self._metas[tensor] = torch.nn.Parameter(meta, requires_grad=False)
+        return self._metas[tensor]
 
 
 def _sorted_out(found: Unwrapped, state: Mapping[str, object]) -> Unwrapped:

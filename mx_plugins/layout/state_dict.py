@@ -225,7 +225,7 @@ def matches(key: str, patterns: Collection[str]) -> bool:
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
     """Collective for a DTensor: the whole tensor. Offloaded shards go back to the mesh's device first."""
     if isinstance(tensor, DTensor):
-        return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined,no-any-return]
+        return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
     return tensor
 
 

@@ -15,6 +15,7 @@ WORDS = 64
 FIRST_WORD = 3
 """The token id of word 0. The text counts upwards through the words, which a model learns in a few steps."""
 SEQUENCE_LENGTH = 32
+HEAD = "lm_head.weight"
 
 LLAMA: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
@@ -111,23 +112,24 @@ def load_losses(folder: Path) -> dict[str, list[str]]:
 
 
 def differences(pulled: Mapping[str, torch.Tensor], export: Mapping[str, torch.Tensor]) -> list[str]:
-    """The names that are missing on either side, or not bit-equal to the export in their wire dtype.
+    """The names that are missing on either side, or differ from the export in shape, dtype or any bit.
 
-    A tied head that the export leaves out must be the embedding.
+    A head that the export leaves out must be tied: the very memory of the embedding.
     """
     expected = dict(export)
-    for name in export if "lm_head.weight" in pulled else ():
-        if name.endswith("embed_tokens.weight"):
-            expected.setdefault("lm_head.weight", export[name])
+    if HEAD in pulled and HEAD not in export:
+        for name in export.keys() & pulled.keys():
+            if name.endswith("embed_tokens.weight") and pulled[name].data_ptr() == pulled[HEAD].data_ptr():
+                expected[HEAD] = export[name]
+    unpaired = pulled.keys() ^ expected.keys()
+    unequal = {name for name in pulled.keys() & expected.keys() if not _identical(pulled[name], expected[name])}
+    return sorted(unpaired | unequal)
 
+
+def _identical(one: torch.Tensor, other: torch.Tensor) -> bool:
     def bits(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.cpu().contiguous().view(-1).view(torch.uint8)
+        return torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().flatten()).view(torch.uint8)
 
-    return sorted(
-        name
-        for name in pulled.keys() | expected.keys()
-        if name not in pulled
-        or name not in expected
-        or pulled[name].shape != expected[name].shape
-        or not torch.equal(bits(pulled[name]), bits(expected[name].to(pulled[name].dtype)))
-    )
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return not one.numel() or torch.equal(bits(one), bits(other))

@@ -107,7 +107,7 @@ def bind_model(parts: Sequence[Any], adapter: Any, config: PublishConfig) -> Bin
     if HEAD in owners and owners[HEAD] not in used:
         raise LayoutError(
             f"torchtitan's export leaves out {HEAD} as tied to the embedding, but it is trained apart from it, "
-            "by an adapter or as a tensor of its own; untie the two, or leave the head out of LoRA's targets"
+            "so readers would never see it; tie the two again, or turn off enable_weight_tying"
         )
     used.update(key for each in adapters.values() for key in each.factors)
     trained = [key for key, tensor in state.items() if tensor.requires_grad and tensor.numel()]

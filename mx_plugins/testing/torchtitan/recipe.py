@@ -1,11 +1,13 @@
 """The `TinyJob` in the working directory, as a torchtitan recipe: `--module` this, `--config tiny`."""
 
 import json
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import torch
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.config import derive
 from torchtitan.config.parallelism import ParallelismConfig
@@ -56,9 +58,26 @@ class RecordingEngine(TrainingEngine):
         return result
 
     def _export(self) -> None:
-        if self.num_completed_steps in TinyJob.read().export_steps:
-            state = {key: gathered(value) for part in self.model_parts for key, value in part.state_dict().items()}
-            save_export(self.num_completed_steps, self.state_dict_adapter.to_hf(state))
+        """Parameters are fp32 master copies, so they are saved in the dtype that the job asks to publish."""
+        job = TinyJob.read()
+        if self.num_completed_steps not in job.export_steps:
+            return
+        dtype = _wanted_dtype(job)
+        state = {}
+        for part in self.model_parts:
+            for key, value in part.state_dict(keep_vars=True).items():
+                whole = gathered(value.detach())
+                state[key] = whole.to(dtype) if isinstance(value, torch.nn.Parameter) else whole
+        save_export(self.num_completed_steps, self.state_dict_adapter.to_hf(state))
+
+
+def _wanted_dtype(job: TinyJob) -> Any:
+    """What the job's settings or the command line's override ask for, or else the tiny models' own."""
+    settings = dict(job.mx or {})
+    for argument in sys.argv:
+        if override := argument.partition("mx_plugins.torchtitan.publish=")[2]:
+            settings |= json.loads(override)
+    return getattr(torch, settings.get("dtype", "bfloat16"))
 
 
 class RecordingTrainer(Trainer):
