@@ -151,7 +151,8 @@ def torchtitan_model(url, name, flavor):
 def megatron_models(multimodal):
     from megatron.bridge import AutoBridge
 
-    return [name for name in AutoBridge.list_supported_models() if name.endswith("ForCausalLM") != multimodal]
+    names = [name for name in AutoBridge.list_supported_models() if "Diffusion" not in name and "Flux" not in name]
+    return [name for name in names if name.endswith("ForCausalLM") != multimodal]
 
 
 def tiny_fields(config, wanted):

@@ -49,7 +49,7 @@ def built(name, hf_config=None, **options):
 def pull_and_export(url, bridge, chunks, change=lambda: None):
     import mx_plugins.megatron
 
-    with publisher(url) as trainer, Subscriber("m", url) as reader:
+    with publisher(url, verify=True) as trainer, Subscriber("m", url) as reader:
         mx_plugins.megatron.bind(trainer, bridge, chunks)
         change()
         trainer.publish(1)

@@ -108,22 +108,11 @@ class Export:
     def trace(self, config: PublishConfig, ranges: Ranges | None) -> Layout:
         """What this rank can serve. With `ranges`, it serves only those parts of the trained parameters."""
         tasks = []
-        masters = set()
         for key, parameter in self.parameters.items():
             weight = parameter.task.param_weight
             tasks.append(self._task(parameter, Traced.input(key, weight.shape, weight.dtype, parameter.pieces(ranges))))
-            in_use = weight.orig_param.dtype if parameter.master_copy else weight.dtype
-            is_fp32_parameter = weight.dtype == torch.float32 and isinstance(weight, torch.nn.Parameter)
-            if is_fp32_parameter and in_use == self._params_dtype:
-                masters.add(key)
-        wire = self._wire_dtype(config)
-
-        def wire_dtype(own: torch.dtype, keys: Collection[str]) -> torch.dtype:
-            kept = own not in _FLOATS or (own == torch.float32 and not (keys and masters.issuperset(keys)))
-            return own if kept else wire
-
         with self.checkpoint.traced(), LocalGather():
-            layout = lay_out(self._stream(tasks), wire_dtype)
+            layout = lay_out(self._stream(tasks), partial(self._wire_dtype, config))
         for key in self.parameters if self._tied else ():
             if key.endswith(EMBEDDING):
                 head = self._bridge.mapping_registry().megatron_to_hf_lookup(key.removesuffix(EMBEDDING) + HEAD)
@@ -132,11 +121,29 @@ class Export:
         layout.tile({key for key, module in matrices.items() if is_row_parallel(module)}, config.rollout_tp)
         return layout
 
-    def _wire_dtype(self, config: PublishConfig) -> torch.dtype:
+    def wire_dtype(self, config: PublishConfig, layout: Layout, name: str, exported: torch.dtype) -> torch.dtype:
+        """The dtype in which this stage publishes `name`, which the export gives as `exported`."""
+        keys = layout.origins[name].inputs if name in layout.origins else [self._makers.get(name, "")]
+        return self._wire_dtype(config, exported, keys)
+
+    def _wire_dtype(self, config: PublishConfig, exported: torch.dtype, keys: Collection[str]) -> torch.dtype:
+        """An fp32 tensor stays so, unless it is only in fp32 because all the model's parameters are held that way."""
+        if exported not in _FLOATS:
+            return exported
+        if exported == torch.float32 and not (keys and all(map(self._is_ordinary_fp32, keys))):
+            return exported
         if config.dtype:
             return getattr(torch, config.dtype)
         described = getattr(self._config, "dtype", None)
         return described if described in _FLOATS else self._params_dtype
+
+    def _is_ordinary_fp32(self, key: str) -> bool:
+        if key not in self.parameters:
+            return False
+        parameter = self.parameters[key]
+        weight = parameter.task.param_weight
+        in_use = weight.orig_param.dtype if parameter.master_copy else weight.dtype
+        return weight.dtype == torch.float32 and isinstance(weight, torch.nn.Parameter) and in_use == self._params_dtype
 
     def compare_with_config(self, layout: Layout, vocab_size: int | None) -> None:
         """Refuse, or warn of, what a model built from the Hugging Face config could not take."""

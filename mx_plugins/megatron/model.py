@@ -1,6 +1,7 @@
 """Binding this rank's model chunks: what is read in place at a publish, and what must be computed or gathered first."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -131,4 +132,5 @@ def bind_model(
         replicas=replicas,
         reference=reference,
         merged={name for name, origin in layout.origins.items() if origin.inputs & adapted},
+        wire_dtype=partial(export.wire_dtype, config, layout),
     )

@@ -17,7 +17,7 @@ def head_copies(modules: Sequence[torch.nn.Module]) -> dict[str, torch.Tensor]:
 
     A last pipeline stage has such a copy. Each is listed under the name of its embedding.
     """
-    copies = {}
+    copies: dict[str, torch.Tensor] = {}
     for module in modules:
         parameters = dict(module.named_parameters())
         for name, parameter in parameters.items():
