@@ -10,6 +10,8 @@ from tiny_models import TOKENS, published, saved, tiny
 from torch import nn
 
 from mx_plugins import LayoutError
+from mx_plugins.layout.box import Box
+from mx_plugins.layout.lora import Update, merge_updates
 
 
 def adapted(model, name="default", **options):
@@ -66,6 +68,15 @@ def test_lora_is_merged_as_peft_merges_it_and_the_model_is_untouched(url, case, 
         model.load_state_dict({name: tensor.clone() for name, tensor in before.items()}, assign=True)
     ulp = torch.finfo(dtype).eps
     torch.testing.assert_close(tensors, saved(model.merge_and_unload()), rtol=ulp, atol=1e-7)
+
+
+@pytest.mark.parametrize("box", [Box((5, 100), (1, 200)), Box((298, 0), (2, 300)), Box((0, 7), (300, 1))])
+def test_a_thin_shard_is_merged_within_one_unit_of_the_whole(box):
+    torch.manual_seed(0)
+    base, b, a = torch.randn(300, 300), torch.randn(300, 16), torch.randn(16, 300)
+    index = box.within(Box.whole(base.shape))
+    expected = (base + b @ a * 0.5)[index]
+    assert torch.equal(torch.nextafter(merge_updates(base[index], box, [Update(b, a, 0.5)]), expected), expected)
 
 
 def test_what_is_published_follows_the_adapters_state(url):

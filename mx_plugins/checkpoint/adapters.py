@@ -128,8 +128,7 @@ def _check_shapes(key: str, adapter: PeftAdapter, found: Unwrapped) -> None:
         return torch.empty(found.shape(factor), device="meta")
 
     for term in adapter.terms:
-        update = term.update(meta, adapter.shape, adapter.dtype)
-        shape = (*update.b.shape[:-1], *update.a.shape[update.shared + 1 :])
+        shape = term.update(meta, adapter.shape, adapter.dtype).shape
         if shape != adapter.shape:
             _refuse(f"a LoRA update of shape {shape} to {key}, whose shape is {adapter.shape},")
 

@@ -5,8 +5,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from mx_plugins.layout.box import Box
+from mx_plugins.layout.box import Box, Shape
 from mx_plugins.layout.shards import Held
+
+_THIN = 32
 
 
 class Update(NamedTuple):
@@ -21,9 +23,14 @@ class Update(NamedTuple):
     roundings: tuple[torch.dtype, ...] = ()
     """The dtypes that the engine's own merge passes the product through."""
 
+    @property
+    def shape(self) -> Shape:
+        return (*self.b.shape[:-1], *self.a.shape[self.shared + 1 :])
+
     def within(self, box: Box) -> torch.Tensor:
         """One box of the update, computed in at least fp32."""
-        index = box.within(Box.whole(box.shape))
+        wide = self._widened(box)
+        index = wide.within(Box.whole(wide.shape))
         rows = index[: self.b.ndim - 1]
         columns = index[self.b.ndim - 1 :]
         precise = torch.promote_types(self.b.dtype, torch.float32)
@@ -31,10 +38,18 @@ class Update(NamedTuple):
         right = self.a[(*rows[: self.shared], slice(None), *columns)].to(precise)
         with torch.autocast(left.device.type, enabled=False):
             product = left @ right.reshape(*right.shape[: self.shared + 1], -1)
-        product = product.view(box.shape).mul_(self.scale)
+        product = product.view(wide.shape)[box.within(wide)].mul_(self.scale)
         for dtype in self.roundings:
             product = product.to(dtype)
         return product
+
+    def _widened(self, box: Box) -> Box:
+        """A box around this one that is not thin, since thin products are summed in another order than the whole."""
+        for dim, size in enumerate(self.shape[self.shared :], self.shared):
+            width = min(max(box.shape[dim], _THIN), size)
+            start = min(box.offset[dim], size - width)
+            box = box.with_range(dim, start, start + width)
+        return box
 
 
 class Adapter(Protocol):

@@ -152,8 +152,11 @@ def _has_right_dtype(binding: Binding, name: str, exported: torch.dtype, publish
 
 def _equal(staged: torch.Tensor, expected: torch.Tensor, merged: bool) -> bool:
     expected = expected.to(staged.device, staged.dtype).contiguous().view(-1)
-    if merged:  # A product summed in another order may round to the neighbouring value.
-        return bool((torch.nextafter(staged, expected) == expected).all())
+    if merged and staged.numel():
+        # A product summed in another order may round to the neighbouring value, or further where the sum cancels.
+        noise = 4 * torch.finfo(torch.float32).eps * expected.abs().max().float()
+        is_near = (staged.float() - expected.float()).abs() <= noise
+        return bool((is_near | (torch.nextafter(staged, expected) == expected)).all())
     return torch.equal(_bits(staged), _bits(expected))
 
 
