@@ -8,16 +8,21 @@ from mx_plugins.errors import ConfigError, LayoutError, MismatchError, MxError, 
 from mx_plugins.transport.registry import register_transport
 
 if TYPE_CHECKING:
+    from mx_plugins.protocol.rpc import RpcError
     from mx_plugins.protocol.server import ControlServer
+    from mx_plugins.publish.collectives import CollectiveError
     from mx_plugins.publish.orchestrator import Orchestrator
     from mx_plugins.publish.publication import Publication
     from mx_plugins.publish.publisher import Publisher
     from mx_plugins.serving.sync import VllmSync
+    from mx_plugins.serving.vllm import VllmError
     from mx_plugins.subscribe.subscriber import Prefetch, Subscriber, Weights
+    from mx_plugins.subscribe.targets import Slice
     from mx_plugins.transport.base import Batch, ReadError, Transport
 
 __all__ = [
     "Batch",
+    "CollectiveError",
     "ConfigError",
     "ControlServer",
     "LayoutError",
@@ -31,8 +36,11 @@ __all__ = [
     "Publisher",
     "PullError",
     "ReadError",
+    "RpcError",
+    "Slice",
     "Subscriber",
     "Transport",
+    "VllmError",
     "VllmSync",
     "WaitTimeout",
     "Weights",
@@ -41,12 +49,16 @@ __all__ = [
 
 
 _HOMES = {
+    "protocol.rpc": ["RpcError"],
     "protocol.server": ["ControlServer"],
+    "publish.collectives": ["CollectiveError"],
     "publish.orchestrator": ["Orchestrator"],
     "publish.publication": ["Publication"],
     "publish.publisher": ["Publisher"],
     "subscribe.subscriber": ["Prefetch", "Subscriber", "Weights"],
+    "subscribe.targets": ["Slice"],
     "serving.sync": ["VllmSync"],
+    "serving.vllm": ["VllmError"],
     "transport.base": ["Batch", "ReadError", "Transport"],
 }
 

@@ -4,6 +4,7 @@ import sys
 from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -37,7 +38,12 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def url():
-    with ControlServer(port=0) as server:
+    from support import StepRecorder  # Only now, when the environment is set.
+
+    service = StepRecorder()
+    with patch("mx_plugins.protocol.server.RefitService", lambda: service):
+        server = ControlServer(port=0)
+    with server, patch.dict(StepRecorder.by_url, {server.address: service}):
         yield server.address
 
 

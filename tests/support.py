@@ -22,8 +22,10 @@ from mx_plugins.cli import app
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol import runs
 from mx_plugins.protocol.control import Control
-from mx_plugins.protocol.rpc import MANIFESTS, Client
+from mx_plugins.protocol.rpc import MANIFESTS, SLOT, Client, RpcError
+from mx_plugins.protocol.server import RefitService
 from mx_plugins.protocol.timing import Deadline
+from mx_plugins.publish.versions import Reason
 from mx_plugins.testing.actors import Trainer
 from mx_plugins.testing.launch import torchrun_command
 from mx_plugins.testing.tiny import TinyJob, differences, load_export
@@ -62,12 +64,35 @@ def manifests(url, version_id):
         return [json.loads(raw_manifest(shard)) for shard in client.shards(version_id)]
 
 
+class StepRecorder(RefitService):
+    """A control plane that asks the ranks which step each version is, since the protocol has no place for that."""
+
+    by_url = {}
+
+    def __init__(self):
+        super().__init__()
+        self.steps = {}
+        """By run id, then by the snapshot's number."""
+
+    def CreateWeightVersionShard(self, request):
+        shard = request.shard
+        if shard.worker_id.startswith("rank") and shard.manifest_endpoint.startswith("127."):
+            with suppress(RpcError), closing(Client(SLOT, shard.manifest_endpoint)) as rank:
+                served = rank.call("Serves", 5, version_id=shard.version_id)
+                self.steps.setdefault(served.run_id, {})[served.number] = served.step
+        return super().CreateWeightVersionShard(request)
+
+
 def published_steps(url, model_name="m"):
-    """The step of every version that the model's newest run created."""
+    """The step of every snapshot that the model's newest run offered. `url` is the fixture's."""
     with control(url, model_name) as client:
-        run = runs.newest_run(client)
-        versions = (client.version(runs.version_id(model_name, run.run_id, n)) for n in itertools.count(1))
-        return [runs.Key.of(version).step for version in itertools.takewhile(bool, versions)]
+        steps = StepRecorder.by_url[url].steps[runs.newest_run(client).run_id]
+    return [steps[number] for number in sorted(steps)]
+
+
+def publish_unpaced(trainer, step):
+    """Without the wait for `max_lag_steps`. Returns None if that step is published already."""
+    return trainer.attempt(step, Reason.FINAL).publication
 
 
 def follow_until(done, url, model_name="m"):

@@ -49,6 +49,13 @@ def test_help_loads_no_torch(command):
     assert done.returncode == 0 and b"Usage" in done.stdout
 
 
+def delay_the_nan_check(trainer, signal_file):
+    from mx_plugins.publish.staging import Staging
+
+    check = Staging._check_finite
+    Staging._check_finite = lambda *args: until(signal_file.exists) and check(*args)
+
+
 def test_status_shows_versions_skips_failures_holders_and_readers(url, spawn):
     job = Job(spawn, url)
     with Subscriber("m", url, follower=True) as good, Subscriber("m", url) as bad:
@@ -59,11 +66,14 @@ def test_status_shows_versions_skips_failures_holders_and_readers(url, spawn):
             with leased(url, good.pull().version_id):
                 job.train()
                 held = json.loads(cli("status", "m", "--json", url=url))
+        job.ranks[1].apply(delay_the_nan_check, spawn.folder / "go")
         wait([job.ranks[0].start("train"), job.ranks[1].start("train", poisoned=True)])
-        until(lambda: "of ranks 1 " in (text := cli("status", "m", url=url)) and "Failed 1" in text)
+        until(lambda: "of ranks 1 " in cli("status", "m", url=url))
+        (spawn.folder / "go").touch()
+        until(lambda: "Failed 1" in cli("status", "m", url=url))
         text = cli("status", "m", "--max-age", "600", url=url)
     assert held["newest"]["step"] == 1 and 0 < held["newest"]["age_seconds"] < 60
-    assert [version["held_by"] for version in held["versions"]] == [["a reader's lease"]] * 2
+    assert [version["held_by"] for version in held["versions"][:2]] == [["a reader's lease"]] * 2
     assert held["skips"] == 1 and held["last_skip"].startswith("step 2: every buffer is busy")
     assert [(each["following"], each["step"], each["error"][:25]) for each in held["readers"]] == [
         (True, 1, ""),

@@ -124,6 +124,7 @@ def test_ties_and_odd_tensors_reach_the_folder_from_a_trainer(url, out, assets, 
     model = new(name)
     model.register_buffer("ids", torch.arange(3))
     model.register_buffer("mask", torch.tensor([True, False]))
+    model.register_buffer("empty", torch.ones(0, 4))
     with publisher(url) as trainer:
         trainer.bind(model)
         trainer.publish(0)

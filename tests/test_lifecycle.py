@@ -1,30 +1,40 @@
 """Any interleaving of publishes, leases, expiry, lost answers and restarts, against the embedded server's rules."""
 
-from contextlib import suppress
+from collections import deque
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from mx_plugins import MxError
 from mx_plugins.protocol import control, runs, server
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.rpc import CONTROL, Code, RpcError
 from mx_plugins.protocol.timing import Deadline
-from mx_plugins.publish.board import Board
-from mx_plugins.publish.lifecycle import Busy, Lifecycle
+from mx_plugins.publish.coordinator import Coordinator
+from mx_plugins.publish.keeper import Keeper
+from mx_plugins.publish.leader import Busy, Leader
+from mx_plugins.publish.rank_calls import Answers, SlotHolder
+from mx_plugins.publish.run_record import RunRecord
+from mx_plugins.publish.versions import Fault, Reason, Request, State
 from mx_plugins.subscribe.lease import Lease
 
 RANKS, READERS = st.integers(0, 1), st.integers(0, 2)
 
 
 class Machine(RuleBasedStateMachine):
-    """`self.bytes` stands for each buffer's memory. Calls go straight to the service, and time is a number."""
+    """The real coordinator, keeper and leader, on one thread.
+
+    `self.bytes` stands for each buffer's memory, and holds a snapshot's number. Calls go straight to the service, the
+    keeper does a round whenever the leader waits for it, and time is a number.
+    """
 
     def call(self, method, timeout, *, wait_for_peer=False, **fields):
         request = getattr(pb, CONTROL.descriptor.methods_by_name[method].input_type.name)(**fields)
         fault = self.faults.pop(0) if self.faults else None
+        self.disturbed |= bool(fault)
         reply = None if fault == "request" else getattr(self.service, method)(request)
         if fault:
             raise RpcError(Code.DEADLINE_EXCEEDED, f"the {fault} was lost")
@@ -36,7 +46,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(buffers=st.integers(1, 3))
     def start(self, buffers):
-        self.now, self.service, self.faults = 0, server.RefitService(), []
+        self.now, self.service, self.faults, self.disturbed = 0, server.RefitService(), [], False
         self.patches = [
             patch.object(server, "_now", lambda plus_seconds=0: 1 + 1000 * (self.now + plus_seconds)),
             patch.object(server, "RETIRED_VERSIONS_KEPT", 3),
@@ -47,43 +57,109 @@ class Machine(RuleBasedStateMachine):
             each.start()
         self.ranks = [self.client(pb.TRAINER) for _ in range(2)]
         self.leases = [Lease(self.client(pb.GENERATOR), 30) for _ in range(3)]
-        workers = {f"slot{rank}": (rank, each.worker_id) for rank, each in enumerate(self.ranks)}
-        self.board = Board("run")
-        self.lifecycle = Lifecycle(self.ranks[0], self.board, "here:1", workers, buffers, 1000)
-        self.bytes, self.buffer_of, self.unstaged, self.reads = [None] * buffers, {}, [[], []], {}
+        holders = [SlotHolder(rank, f"slot{rank}", each.worker_id, "e") for rank, each in enumerate(self.ranks)]
+        self.coordinator = Coordinator(buffers)
+        record = RunRecord(self.ranks[0], "run", "here:1", holders, 1000)
+        self.keeper = Keeper(self.coordinator, record, self, 5, 1000)
+        self.keeper.request_round = lambda: self.keeper.do_round(inspect=False) or SimpleNamespace(is_set=lambda: True)
+        self.leader = Leader(self.coordinator, self.keeper, record, SimpleNamespace(during=lambda _: nullcontext()))
+        self.bytes = [None] * buffers
+        self.offered = {}
+        """By version id: its buffer, and the number of its snapshot."""
+        self.unstaged, self.results, self.reads = [deque(), deque()], {}, {}
+        self.steps, self.good, self.overwritten_for = 0, None, None
+        self.keeper.do_round(inspect=False)
 
-    @rule(staged=st.booleans())
-    def publish(self, staged):
-        with suppress(Busy):
-            version, buffer = self.lifecycle.start_now(len(self.buffer_of))
-            assert version.version_id not in self.buffer_of
-            if old := self.service._entries.get(self.bytes[buffer]):
+    def write(self, buffer, number):
+        """Nothing that can be leased, or is, may be overwritten."""
+        for uid, (used, _) in self.offered.items():
+            if used == buffer and (old := self.service._entries.get(uid)):
                 assert old.version.state == pb.RELEASING and not old.live_leases()
-            self.bytes[buffer], self.buffer_of[version.version_id] = version.version_id, buffer
+        if self.good is not None and self.bytes[buffer] == self.good:
+            self.overwritten_for = number
+        self.bytes[buffer] = number
+
+    def record_shard(self, rank, uid, buffer, number):
+        assert self.offered.setdefault(uid, (buffer, number)) == (buffer, number)
+        fields = {"worker_id": self.ranks[rank].worker_id, "manifest_digest": "d", "manifest_endpoint": "e"}
+        return self.ranks[rank].create_shard(pb.Shard(version_id=uid, source_slot_id=f"slot{rank}", **fields))
+
+    def staged(self, number, seconds):
+        """As `RankCalls`."""
+        known = {rank: self.results[rank, number] for rank in range(2) if (rank, number) in self.results}
+        faults = {rank: Fault(error) for rank, error in known.items() if error}
+        return Answers(faults, [rank for rank in range(2) if rank not in known])
+
+    def offer(self, number, version_id, buffer):
+        """As `RankCalls`."""
+        assert number in self.bytes and [self.results[rank, number] for rank in range(2)] == ["", ""]
+        if self.bytes[buffer] != number:
+            self.write(buffer, number)
+        faults = {}
+        for rank in range(2):
+            try:
+                self.record_shard(rank, version_id, buffer, number)
+            except RpcError as error:
+                faults[rank] = Fault(str(error), lost=True)
+        return faults
+
+    def reserve(self, request, rehearsed, patience):
+        waits = iter(range(patience))
+        with (
+            patch.object(self.leader, "_patience", lambda *_: lambda: next(waits, None) is not None),
+            patch.object(self.coordinator.changed, "wait", lambda _: self.keeper.do_round(inspect=False)),
+        ):
+            return self.leader.reserve(request, Deadline(0), rehearsed=rehearsed)
+
+    @rule(staged=st.booleans(), bad_rank=st.sampled_from([None, None, 0, 1]), patience=st.integers(0, 6))
+    def publish(self, staged, bad_rank, patience):
+        self.steps += 1
+        request = Request(self.steps, Reason.STEP)
+        idle = self.coordinator.free_buffer()
+        with suppress(Busy):
+            version = self.reserve(request, False, patience)
+            if version is None and bad_rank is not None:
+                self.leader.refuse(request, {bad_rank: Fault("NaN")}, Deadline(0))
+                return
+            version = version or self.reserve(request, True, patience)
+            assert version.version_id not in self.offered
+            assert idle is None or self.bytes[version.buffer] != self.good or self.good is None or self.released
+            self.write(version.buffer, version.number)
             for rank in range(2):
-                self.unstaged[rank].append(version)
-                if staged:
-                    self.stage(rank, False)
+                self.unstaged[rank].append((version, "NaN" * (rank == bad_rank)))
+                while staged and self.unstaged[rank]:
+                    self.stage(rank)
+
+    released = False
 
     @precondition(lambda self: any(self.unstaged))
-    @rule(rank=RANKS, fails=st.booleans())
-    def stage(self, rank, fails):
-        for version in self.unstaged[rank][:1]:
-            fields = {"worker_id": self.ranks[rank].worker_id, "manifest_digest": "d", "manifest_endpoint": "e"}
-            shard = pb.Shard(version_id=self.unstaged[rank].pop(0).version_id, source_slot_id=f"slot{rank}", **fields)
-            try:
-                if fails or self.ranks[rank].create_shard(shard):
-                    self.board.settle(version, "NaN" * fails)
-            except RpcError as error:
-                self.board.settle(version, str(error))
+    @rule(rank=RANKS)
+    def stage(self, rank):
+        if not self.unstaged[rank]:
+            return
+        version, error = self.unstaged[rank].popleft()
+        uid = version.version_id
+        self.results[rank, version.number] = error
+        if error:
+            self.coordinator.note_fault(uid, rank, Fault(error))
+            return
+        if rank == 0:
+            self.coordinator.note_copied(uid)
+        try:
+            if version.move_to is None and self.record_shard(rank, uid, version.buffer, version.number):
+                self.coordinator.note_ready(uid)
+        except RpcError as lost:
+            self.coordinator.note_fault(uid, rank, Fault(str(lost), lost=True))
 
-    @precondition(lambda self: self.buffer_of)
-    @rule(reader=READERS, age=st.integers(1, 3))
-    def begin_read(self, reader, age):
-        uid = list(self.buffer_of)[-age:][0]
+    @precondition(lambda self: self.offered)
+    @rule(reader=READERS, age=st.integers(1, 3), stock=st.booleans())
+    def begin_read(self, reader, age, stock):
+        uid = list(self.offered)[-age:][0]
         with suppress(RpcError):
             if reader not in self.reads and self.leases[reader].take(uid, 1):
                 self.reads[reader] = uid
+                if stock:
+                    self.coordinator.pin(self.offered[uid][0])
 
     @precondition(lambda self: self.reads)
     @rule(reader=READERS)
@@ -96,51 +172,87 @@ class Machine(RuleBasedStateMachine):
     def end_read(self, reader):
         with suppress(RpcError):
             if (uid := self.reads.pop(reader, None)) and self.leases[reader].release(1):
-                assert self.bytes[self.buffer_of[uid]] == uid
+                buffer, number = self.offered[uid]
+                assert self.bytes[buffer] == number
 
     @rule(seconds=st.sampled_from([20, 31, 91]))
     def wait(self, seconds):
         self.now += seconds
 
-    @rule()
-    def heartbeat(self):
-        with suppress(MxError):
+    @rule(inspect=st.booleans())
+    def keep(self, inspect):
+        with suppress(RpcError):
             for rank in self.ranks:
                 rank.register()
-            self.lifecycle.maintain()
+        self.keeper.do_round(inspect=inspect)
 
-    @precondition(lambda self: self.lifecycle.last)
+    @precondition(lambda self: self.good)
     @rule()
     def release(self):
-        with suppress(MxError):
-            self.lifecycle.free(self.lifecycle.last.number, Deadline(0))
-            entry = self.service._entries.get(self.lifecycle.last.version_id)
-            assert entry is None or not entry.live_leases()
+        self.coordinator.release(self.good)
+        self.released = True
+        self.keeper.do_round(inspect=False)
+        if all(version.number != self.good for version in self.coordinator.versions()):
+            for uid in (uid for uid, (_, number) in self.offered.items() if number == self.good):
+                entry = self.service._entries.get(uid)
+                assert entry is None or not entry.live_leases()
 
-    @rule(after=st.integers(0, 3), lost=st.sampled_from(["request", "answer"]))
+    @rule(after=st.integers(0, 5), lost=st.sampled_from(["request", "answer"]))
     def lose_a_message(self, after, lost):
         self.faults = [None] * after + [lost]
 
     @rule()
     def restart_the_server(self):
         self.service = server.RefitService()
+        self.disturbed = True
+
+    def ready_numbers(self):
+        entries = self.service._entries
+        return [number for uid, (_, number) in self.offered.items() if uid in entries and is_ready(entries[uid])]
 
     @invariant()
     def whatever_can_be_leased_has_its_bytes(self):
-        for uid, entry in self.service._entries.items():
-            if uid in self.buffer_of and (entry.version.state == pb.READY or entry.live_leases()):
-                assert self.bytes[self.buffer_of[uid]] == uid
+        for uid, (buffer, number) in self.offered.items():
+            if (entry := self.service._entries.get(uid)) and (is_ready(entry) or entry.live_leases()):
+                assert self.bytes[buffer] == number
+                assert [self.results[rank, number] for rank in range(2)] == ["", ""]
+
+    @invariant()
+    def the_last_good_weights_are_kept_until_certain_ones_replace_them(self):
+        good = self.coordinator.history.last_good
+        if good and good.number != self.good:
+            self.good, self.released, self.overwritten_for = good.number, False, None
+        if self.good is None or self.released:
+            return
+        if self.overwritten_for is not None:
+            pending = [error for queue in self.unstaged for each, error in queue if each.number == self.overwritten_for]
+            done = [self.results.get((rank, self.overwritten_for)) for rank in range(2)]
+            assert self.disturbed or not any(pending + done)
+        elif not self.disturbed and not self.coordinator.expected():
+            assert max(self.ready_numbers()) >= self.good
 
     def teardown(self):
-        """The next run must find and retire whatever this one leaves READY."""
+        """Once all is quiet the last good weights are READY, and the next run finds and retires them."""
         try:
             self.faults = []
-            self.lifecycle.maintain()
+            for _ in range(4):
+                for rank in range(2):
+                    while self.unstaged[rank]:
+                        self.stage(rank)
+                self.keep(True)
+            self.the_last_good_weights_are_kept_until_certain_ones_replace_them()
+            if self.good is not None and not self.released:
+                assert self.ready_numbers() == [self.good]
+                assert [each.number for each in self.coordinator.versions(State.READY)] == [self.good]
             runs.announce(self.client(pb.TRAINER), "next", "here:2", 0, 1)
-            assert all(entry.version.state != pb.READY for entry in self.service._entries.values())
+            assert not any(map(is_ready, self.service._entries.values()))
         finally:
             patch.stopall()
 
 
+def is_ready(entry):
+    return entry.version.state == pb.READY
+
+
 TestLifecycle = Machine.TestCase
-TestLifecycle.settings = settings(max_examples=200, stateful_step_count=50)
+TestLifecycle.settings = settings(max_examples=300, stateful_step_count=50)

@@ -83,6 +83,7 @@ def odd_tensors(url):
         "table": torch.tensor([[2**40 + 1, -3]]),
         "mask": torch.tensor([True, False]),
         "count": torch.tensor(7, dtype=torch.int32),
+        "nothing": torch.empty(0, 4, dtype=torch.bfloat16),
     }
     stock = LlamaBridge.mapping_registry
     extra = [ReplicatedMapping(f"decoder.{name}", f"model.{name}") for name in odd]
@@ -95,7 +96,7 @@ def odd_tensors(url):
 
 
 def test_integer_and_boolean_tensors_are_published(megatron, url):
-    assert megatron.run(2, odd_tensors, url)[0] == [[[2**40 + 2, -2]], [True, False], 7]
+    assert megatron.run(2, odd_tensors, url)[0] == [[[2**40 + 2, -2]], [True, False], 7, []]
 
 
 def save_checkpoint(folder, config, files):

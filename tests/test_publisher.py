@@ -17,7 +17,7 @@ from contextlib import closing
 import psutil
 import pytest
 import torch
-from support import assert_same, control, leased, manifests, publisher, raw_manifest
+from support import assert_same, control, leased, manifests, publish_unpaced, publisher, raw_manifest, until
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mx_plugins import ConfigError, LayoutError, MxError, PublishError, PullError, Subscriber, WaitTimeout
@@ -26,6 +26,7 @@ from mx_plugins.protocol.control import WORKER_TTL
 from mx_plugins.protocol.rpc import CONTROL, Server
 from mx_plugins.protocol.server import ControlServer, RefitService
 from mx_plugins.publish import staging as staging_module
+from mx_plugins.publish.versions import Reason
 from mx_plugins.testing.launch import free_port
 from mx_plugins.transport.nixl import Agent
 
@@ -69,7 +70,7 @@ def test_the_worker_and_its_memory_are_registered_first_and_once(monkeypatch):
     assert (method, request.ttl_seconds, request.worker.role) == ("RegisterWorker", WORKER_TTL, pb.TRAINER)
     shards = [call.shard for method, call in recorder.calls if method == "CreateWeightVersionShard"]
     assert [shard.worker_id for shard in shards] == [request.worker.worker_id] * 5
-    assert len({shard.manifest_digest for shard in shards}) == 1
+    assert len({shard.manifest_digest for shard in shards}) == 2  # One for each buffer.
     assert len(registrations) == 1
 
 
@@ -253,12 +254,13 @@ def test_publish_refuses_tensors_that_changed_and_keeps_the_last_version(url, st
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2])
-@pytest.mark.parametrize("poison", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("poison", [torch.nan, -torch.inf, torch.inf])
 def test_a_version_with_nan_or_inf_never_turns_ready(url, dtype, poison):
     largest = torch.finfo(dtype).max
-    state = {"fine": torch.full((99,), largest).to(dtype), "w": torch.tensor([1, poison]).to(dtype)}
+    state = {"fine": torch.full((99,), largest).to(dtype), "w": torch.ones(2).to(dtype)}
     with publisher(url) as trainer, control(url) as client:
         trainer.bind(state)
+        state["w"].copy_(torch.tensor([1, poison]))
         publication = trainer.publish(1)
         with pytest.raises(PublishError, match=r"NaN or Inf in w$"):
             publication.wait()
@@ -290,8 +292,9 @@ def test_with_every_buffer_held_a_step_is_skipped_and_a_direct_publish_waits(url
         first = trainer.publish(0)
         first.wait()
         with leased(url, first.version_id):
-            assert trainer.snapshot(1, wait=False) is None
-            assert trainer.stats.skips == 1 and first.version_id in trainer.last_decision.skipped
+            attempt = trainer.attempt(1, Reason.STEP)
+            assert attempt.publication is None
+            assert trainer.stats.skips == 1 and first.version_id in attempt.skipped
             waiting = pool.submit(trainer.publish, 2)
             with pytest.raises(TimeoutError):
                 waiting.result(0.3)
@@ -332,7 +335,9 @@ def test_close_lets_a_follower_get_the_last_version_and_leaves_nothing(url):
     with control(url) as client:
         assert client.version(last.version_id).state == pb.RELEASING and not client.shards(last.version_id)
     assert not [
-        thread for thread in set(threading.enumerate()) - threads if thread.name.startswith(("mx-pub", "mx-hea"))
+        thread
+        for thread in set(threading.enumerate()) - threads
+        if thread.name.startswith(("mx-pub", "mx-hea", "mx-kee"))
     ]
     assert listening() == ports
 
@@ -374,9 +379,11 @@ def test_steps_are_skipped_while_the_control_plane_is_down_and_resume_after():
         trainer.bind({"w": torch.ones(4)})
         trainer.publish(0).wait()
         server.close()
-        assert trainer.snapshot(1, wait=False) is None
+        with pytest.raises(PublishError, match="does not answer"):  # Its version was created ahead.
+            trainer.publish(1, wait=False).wait()
+        assert until(lambda: trainer.publish(1, wait=False).version_id is None)
         with ControlServer(port=int(server.address.rpartition(":")[2])):
-            while trainer.snapshot(2, wait=False) is None:
+            while trainer.publish(2, wait=False).version_id is None:
                 time.sleep(0.05)
             assert reader.pull(min_step=2, timeout=20).step == 2
             trainer.close()
@@ -405,7 +412,7 @@ def test_a_tie_that_is_undone_after_bind_is_refused(url):
 
 def test_failures_that_nobody_waits_for_are_logged(url, caplog):
     with publisher(url) as trainer:
-        trainer.bind({"mask": torch.tensor([-torch.inf])})
+        trainer.bind({"mask": torch.tensor([torch.inf])})
         trainer.publish(1), trainer.publish(2)
     assert caplog.messages == [f"step {step} was not published: rank 0: NaN or Inf in mask" for step in (1, 2)]
 
@@ -414,16 +421,17 @@ def test_max_lag_steps_does_not_wait_for_weights_that_nobody_can_get(url):
     state = {"w": torch.ones(3)}
     with publisher(url, max_lag_steps=1) as trainer:
         trainer.bind(state)
-        trainer.snapshot(1, wait=True)
+        publish_unpaced(trainer, 1)
         state["w"].fill_(torch.nan)
+        publish_unpaced(trainer, 2)
         with pytest.raises(PublishError, match="NaN or Inf in w"):
-            trainer.publish(2)
+            trainer.publish(3)
 
 
 def test_max_lag_steps_holds_when_a_step_repeats(url):
     with publisher(url, max_lag_steps=0, timeout=0.5) as trainer, Subscriber("m", url) as reader:
         trainer.bind({"w": torch.ones(3)})
-        trainer.snapshot(1, wait=True)
+        publish_unpaced(trainer, 1)
         reader.pull(timeout=math.inf)
         with pytest.raises(WaitTimeout, match="to install step 1"):
             trainer.publish(1)
@@ -434,11 +442,10 @@ def test_final_weights_are_published_again_if_the_control_plane_lost_them():
         trainer = publisher(server.address)
         trainer.bind({"w": torch.ones(4)})
         trainer.publish(7).wait()
-        assert trainer.snapshot(7, wait=True, once=True) is None
+        assert publish_unpaced(trainer, 7) is None
     with ControlServer(port=int(server.address.rpartition(":")[2])), trainer, Subscriber("m", server.address) as reader:
-        while not trainer.snapshot(7, wait=True, once=True):
-            time.sleep(0.05)
-        assert reader.pull(timeout=20).step == 7
+        publish_unpaced(trainer, 7)
+        assert reader.pull(timeout=0.5).step == 7
 
 
 def test_a_publication_that_outlives_its_publisher_holds_no_arena(url, monkeypatch):

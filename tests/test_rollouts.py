@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_same, cli, on_policy, publisher, train_megatron, train_titan, until
+from support import assert_same, cli, on_policy, publish_unpaced, publisher, train_megatron, train_titan, until
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mx_plugins import LayoutError, MxError, Subscriber, WaitTimeout
@@ -93,7 +93,7 @@ def test_a_follower_that_only_pulls_is_waited_for(url):
         Subscriber("m", url) as fast,
     ):
         trainer.bind({"w": torch.zeros(4)})
-        trainer.snapshot(0, wait=True)
+        publish_unpaced(trainer, 0)
         slow.pull()
         trainer.publish(1)
         fast.pull(min_step=1)
@@ -150,7 +150,7 @@ def test_a_compiled_model_is_filled_like_its_original(url):
 
 
 def test_waits_that_may_be_mistakes_are_logged_once(url, monkeypatch, caplog):
-    for module in ("publish.board", "subscribe.worker"):
+    for module in ("protocol.timing", "subscribe.worker"):
         monkeypatch.setattr(f"mx_plugins.{module}.PATIENCE", 0.1)
     with publisher(url, max_lag_steps=0) as trainer, ThreadPoolExecutor() as pool, Subscriber("m", url) as reader:
         with pytest.raises(WaitTimeout):

@@ -174,7 +174,7 @@ def test_readers_of_a_trainer_in_a_tight_loop_get_whole_versions(url):
             step += 1
             for tensor in state.values():
                 tensor.fill_(step)
-            trainer.snapshot(step, wait=step % 2 == 0)
+            trainer.publish(step, wait=step % 2 == 0)
         for reader in readers:
             reader.result()
 

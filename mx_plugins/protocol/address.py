@@ -6,6 +6,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+from mx_plugins.arguments import Address, clean
 from mx_plugins.errors import ConfigError
 
 DEFAULT_PORT = 8001
@@ -37,6 +38,8 @@ def parse_address(text: object, what: str) -> str:
 
 def named_server(server_url: str | None) -> str | None:
     """The control plane that the setting or ModelExpress's environment variables name, if any."""
+    if isinstance(server_url, str):
+        server_url = clean("server_url", server_url, Address | None)
     if server_url is not None:
         return parse_address(server_url, "server_url")
     return next(

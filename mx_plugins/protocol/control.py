@@ -8,6 +8,7 @@ from typing import Any
 
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.rpc import CONTROL, Client, Code, RpcError
+from mx_plugins.protocol.timing import RoundTrips
 
 WORKER_TTL = 90
 LEASE_TTL = 30
@@ -22,6 +23,7 @@ class Control:
     def __init__(self, address: str, model_name: str, role: pb.Role, label: str) -> None:
         self.address, self.model_name, self._role = address, model_name, role
         self.worker_id = f"{label}@{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+        self.round_trips = RoundTrips()
         self._client = Client(CONTROL, address)
 
     def close(self) -> None:
@@ -29,10 +31,11 @@ class Control:
 
     def register(self, timeout: float = CALL_TIMEOUT, *, wait_for_peer: bool = False) -> None:
         worker = pb.Worker(worker_id=self.worker_id, role=self._role, model_name=self.model_name)
-        self._client.call("RegisterWorker", timeout, wait_for_peer=wait_for_peer, worker=worker, ttl_seconds=WORKER_TTL)
+        self._call("RegisterWorker", timeout, wait_for_peer=wait_for_peer, worker=worker, ttl_seconds=WORKER_TTL)
 
-    def create_version(self, uid: str, key: str, slots: Sequence[str], timeout: float = CALL_TIMEOUT) -> None:
-        self._client.call(
+    def create_version(self, uid: str, key: str, slots: Sequence[str], timeout: float = CALL_TIMEOUT) -> pb.Version:
+        """Returns its record, which is an older one if the same request was made before."""
+        reply = self._call(
             "CreateWeightVersion",
             timeout,
             uid=uid,
@@ -42,6 +45,7 @@ class Control:
             expected_source_slots=slots,
             state=pb.STAGING,
         )
+        return reply.version
 
     def version(self, uid: str, timeout: float = CALL_TIMEOUT) -> pb.Version | None:
         reply = self._unless_missing("GetWeightVersion", timeout, uid=uid)
@@ -102,11 +106,15 @@ class Control:
             "lease_id": lease.lease_id,
             "worker_id": self.worker_id,
         }
-        return bool(self._client.call("DeleteVersionLease", timeout, **fields).deleted)
+        return bool(self._call("DeleteVersionLease", timeout, **fields).deleted)
+
+    def _call(self, method: str, timeout: float, **fields: Any) -> Any:
+        with self.round_trips.timing():
+            return self._client.call(method, timeout, **fields)
 
     def _unless_missing(self, method: str, timeout: float, **fields: Any) -> object:
         try:
-            return self._client.call(method, timeout, **fields)
+            return self._call(method, timeout, **fields)
         except RpcError as error:
             if error.code is Code.NOT_FOUND:
                 return None
@@ -115,9 +123,9 @@ class Control:
     def _as_worker(self, method: str, timeout: float, **fields: Any) -> Any:
         """Make a call that needs a live registration, renewing it if the call is refused."""
         try:
-            return self._client.call(method, timeout, **fields)
+            return self._call(method, timeout, **fields)
         except RpcError as error:
             if error.code is not Code.FAILED_PRECONDITION:
                 raise
         self.register(timeout)
-        return self._client.call(method, timeout, **fields)
+        return self._call(method, timeout, **fields)

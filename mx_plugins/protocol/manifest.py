@@ -2,14 +2,14 @@
 
 import hashlib
 from contextlib import closing
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import torch
 
 from mx_plugins.errors import PullError
 from mx_plugins.protocol import refit_pb2 as pb
-from mx_plugins.protocol.rpc import MANIFESTS, Client
+from mx_plugins.protocol.rpc import MANIFESTS, SLOT, Client, Code, RpcError
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)]
 _Shape = Annotated[tuple[_Size, ...], msgspec.Meta(max_length=8)]
@@ -60,12 +60,16 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def download(shard: pb.Shard, timeout: float) -> bytes:
-    """Get a shard's manifest from its rank."""
+    """Get a shard's manifest from its rank, which may be one of ModelExpress's own trainers."""
+    fields: dict[str, Any] = {"version_id": shard.version_id, "source_slot_id": shard.source_slot_id}
+    try:
+        with closing(Client(SLOT, shard.manifest_endpoint)) as client:
+            return bytes(client.call("Manifest", timeout, **fields).manifest)
+    except RpcError as error:
+        if error.code is not Code.UNIMPLEMENTED:
+            raise
     with closing(Client(MANIFESTS, shard.manifest_endpoint)) as client:
-        reply = client.call(
-            "GetWeightVersionShardManifest", timeout, version_id=shard.version_id, source_slot_id=shard.source_slot_id
-        )
-    return bytes(reply.manifest)
+        return bytes(client.call("GetWeightVersionShardManifest", timeout, **fields).manifest)
 
 
 def decode(data: bytes, expected_digest: str, endpoint: str) -> Manifest:

@@ -3,9 +3,9 @@
 import hmac
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from mx_plugins.errors import ConfigError, MxError
-from mx_plugins.protocol import refit_pb2, run_pb2
+from mx_plugins.protocol import forks, refit_pb2, run_pb2
 from mx_plugins.protocol.address import join_address
 from mx_plugins.protocol.auth import Token
 
@@ -34,7 +34,7 @@ _CLIENT_OPTIONS = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
 ]
-_SERVER_OPTIONS = [
+SERVER_OPTIONS = [
     *_OPTIONS,
     ("grpc.so_reuseport", 0),  # gRPC's default would let two jobs share a port without either noticing.
     ("grpc.http2.max_ping_strikes", 0),
@@ -42,6 +42,8 @@ _SERVER_OPTIONS = [
 
 
 class Service(NamedTuple):
+    """A gRPC service. `title` says who serves it, in messages."""
+
     descriptor: ServiceDescriptor
     wire_name: str
     title: str
@@ -85,8 +87,8 @@ class Client:
         """Send a request with these fields and return the reply."""
         request, send = self._methods[method]
         message = request(**fields)
-        with self._explaining(method, wait_for_peer):
-            reply = send(message, timeout=timeout, wait_for_ready=wait_for_peer, metadata=self._metadata())
+        action = partial(send, message, timeout=timeout, wait_for_ready=wait_for_peer, metadata=self._metadata())
+        reply = self._explain(method, action, wait_for_peer)
         self._admitted = True
         return reply
 
@@ -94,37 +96,34 @@ class Client:
         """Send a request, and return without waiting for the reply."""
         request, send = self._methods[method]
         message = request(**fields)
-        with self._explaining(method):
-            future = send.future(message, timeout=timeout, metadata=self._metadata())
-        return Call(future, self._explaining(method))
+        future = self._explain(method, partial(send.future, message, timeout=timeout, metadata=self._metadata()))
+        return Call(future, partial(self._explain, method, future.result))
 
     def _metadata(self) -> list[tuple[str, str]] | None:
         header = self._token and self._token.header()
         return [("authorization", header)] if header else None
 
-    @contextmanager
-    def _explaining(self, method: str, wait_for_peer: bool = False) -> Iterator[None]:
+    def _explain(self, method: str, action: Callable[[], Any], wait_for_peer: bool = False) -> Any:
         """Turns gRPC's errors into ours."""
         try:
-            yield
-            return
+            return action()
         except grpc.RpcError as error:
+            # gRPC's own frames refer to it, and that cycle would keep the callers' tensors until the next collection.
+            error.__traceback__ = None
             code, details = error.code(), error.details()
             self._admitted |= code is Code.NOT_FOUND
         except grpc.FutureCancelledError:
             code, details = Code.CANCELLED, "the call was cancelled"
-        except ConfigError:
-            raise
         except ValueError as error:  # Another thread has closed the channel.
-            code, details = Code.CANCELLED, error
+            code, details = Code.CANCELLED, str(error)
         problem = f"{method} to {self._title} at {self.address} failed with {code.name}: {details}"
         if code is Code.UNAVAILABLE or (wait_for_peer and code is Code.DEADLINE_EXCEEDED):
             problem = f"{self._title} at {self.address} does not answer; is it running? ({method}: {details})"
         elif self._token and code in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED):
             problem += f". {self._token.advice()}"
             if not self._admitted:  # Later, it may only be that the token is being rotated.
-                raise ConfigError(problem) from None
-        raise RpcError(code, problem) from None
+                raise ConfigError(problem)
+        raise RpcError(code, problem)
 
     def close(self) -> None:
         self._channel.close()
@@ -133,68 +132,66 @@ class Client:
 class Call:
     """A request that is under way. Any thread may cancel it."""
 
-    def __init__(self, future: grpc.Future, explaining: AbstractContextManager[None]) -> None:
+    def __init__(self, future: grpc.Future, result: Callable[[], Any]) -> None:
         self._future = future
-        self._explaining = explaining
+        self._result = result
 
     def result(self) -> Any:
-        """Wait for the reply. Call it once."""
-        with self._explaining:
-            return self._future.result()
+        """Wait for the reply."""
+        return self._result()
 
     def cancel(self) -> None:
         self._future.cancel()
 
-
-class _ThreadPerCall(Executor):
-    """For long polls. `ThreadPoolExecutor` loses count of its idle threads under load, and grows until its cap."""
-
-    def __init__(self) -> None:
-        self._workers: list[Executor] = []
-        self._idle: list[Executor] = []
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if not self._idle:  # Only gRPC's one polling thread gets here.
-            self._workers.append(ThreadPoolExecutor(1, "mx-rpc"))
-            self._idle.append(self._workers[-1])
-        worker = self._idle.pop()
-        future = worker.submit(function, *args, **kwargs)
-        future.add_done_callback(lambda _: self._idle.append(worker))
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        for worker in self._workers:
-            worker.shutdown(wait, cancel_futures=cancel_futures)
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
+        self._future.add_done_callback(callback)
 
 
 class Server:
-    """Serves objects that have one method per call, taking the request and returning the reply."""
+    """Serves objects that have one method per call, taking the request and returning the reply.
+
+    Calls share a few threads, so none may wait for long. `PollingServer` is for those that do.
+    """
 
     def __init__(self, host: str, port: int, services: Mapping[Service, object], token: Token | None = None) -> None:
-        self._pool = _ThreadPerCall() if RUN in services else ThreadPoolExecutor(8, "mx-rpc")
-        self._server = grpc.server(self._pool, options=_SERVER_OPTIONS)
+        self._pool = ThreadPoolExecutor(8, "mx-rpc")
+        self._server = grpc.server(self._pool, options=SERVER_OPTIONS)
         for service, servicer in services.items():
-            handlers = {
-                method.name: grpc.unary_unary_rpc_method_handler(
-                    _handler(getattr(servicer, method.name), token),
-                    GetMessageClass(method.input_type).FromString,
-                    GetMessageClass(method.output_type).SerializeToString,
-                )
-                for method in service.descriptor.methods
-            }
-            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.wire_name, handlers)])
-        try:
-            # A plain socket says why binding fails, which gRPC only logs.
-            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-            self.address = join_address(host, self._server.add_insecure_port(join_address(host, port)))
-        except (OSError, OverflowError, RuntimeError) as error:
-            raise ConfigError(f"cannot listen on {join_address(host, port)}: {error}") from None
+            add_service(self._server, service, servicer, lambda method: _handler(method, token))
+        self._port = listen(self._server, host, port)
+        self.address = join_address(host, self._port)
         self._server.start()
 
     def close(self) -> None:
         # A grace period takes a thread, and none can start once the interpreter is exiting.
         self._server.stop(grace=1 if threading.main_thread().is_alive() else None).wait()
         self._pool.shutdown()
+        forks.forget_port(self._port)
+
+
+def add_service(server: Any, service: Service, servicer: object, as_handler: Callable[[Any], Any]) -> None:
+    """Route a service's calls to the methods of `servicer`, each wrapped by `as_handler`."""
+    handlers = {
+        method.name: grpc.unary_unary_rpc_method_handler(
+            as_handler(getattr(servicer, method.name)),
+            GetMessageClass(method.input_type).FromString,
+            GetMessageClass(method.output_type).SerializeToString,
+        )
+        for method in service.descriptor.methods
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.wire_name, handlers)])
+
+
+def listen(server: Any, host: str, port: int) -> int:
+    """Returns the port, which is a free one if `port` is 0."""
+    try:
+        # A plain socket says why binding fails, which gRPC only logs.
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        port = server.add_insecure_port(join_address(host, port))
+    except (OSError, OverflowError, RuntimeError) as error:
+        raise ConfigError(f"cannot listen on {join_address(host, port)}: {error}") from None
+    forks.keep_port_from_children(port)
+    return port
 
 
 def _handler(

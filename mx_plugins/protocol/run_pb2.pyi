@@ -41,51 +41,97 @@ class NextRequest(_message.Message):
     wait_seconds: float
     def __init__(self, run_id: _Optional[str] = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., min_step: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., hold_seconds: _Optional[float] = ..., newer: bool = ...) -> None: ...
 
+class OfferRequest(_message.Message):
+    __slots__ = ["buffer", "number", "secret", "version_id"]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    VERSION_ID_FIELD_NUMBER: _ClassVar[int]
+    buffer: int
+    number: int
+    secret: str
+    version_id: str
+    def __init__(self, secret: _Optional[str] = ..., number: _Optional[int] = ..., version_id: _Optional[str] = ..., buffer: _Optional[int] = ...) -> None: ...
+
 class OutcomeReply(_message.Message):
-    __slots__ = ["error", "reached"]
+    __slots__ = ["error", "reached", "version_id", "waiting_for"]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     REACHED_FIELD_NUMBER: _ClassVar[int]
+    VERSION_ID_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     error: str
     reached: bool
-    def __init__(self, reached: bool = ..., error: _Optional[str] = ...) -> None: ...
+    version_id: str
+    waiting_for: str
+    def __init__(self, reached: bool = ..., error: _Optional[str] = ..., version_id: _Optional[str] = ..., waiting_for: _Optional[str] = ...) -> None: ...
 
 class OutcomeRequest(_message.Message):
-    __slots__ = ["freed", "number", "run_id", "wait_seconds"]
+    __slots__ = ["freed", "number", "secret", "wait_seconds"]
     FREED_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     freed: bool
     number: int
-    run_id: str
+    secret: str
     wait_seconds: float
-    def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ..., freed: bool = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, secret: _Optional[str] = ..., number: _Optional[int] = ..., freed: bool = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class PinRequest(_message.Message):
+    __slots__ = ["buffer", "secret"]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    buffer: int
+    secret: str
+    def __init__(self, secret: _Optional[str] = ..., buffer: _Optional[int] = ...) -> None: ...
+
+class RankReply(_message.Message):
+    __slots__ = ["done", "error", "lost"]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    done: bool
+    error: str
+    lost: bool
+    def __init__(self, done: bool = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ["error", "following", "id", "installed"]
+    __slots__ = ["error", "following", "id", "installed", "pause_seconds"]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FOLLOWING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     INSTALLED_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     error: str
     following: bool
     id: str
     installed: str
-    def __init__(self, id: _Optional[str] = ..., following: bool = ..., installed: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+    pause_seconds: float
+    def __init__(self, id: _Optional[str] = ..., following: bool = ..., installed: _Optional[str] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
 
 class ReaderStatus(_message.Message):
-    __slots__ = ["error", "following", "id", "silent_seconds", "step"]
+    __slots__ = ["error", "following", "id", "pause_seconds", "silent_seconds", "step"]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FOLLOWING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     error: str
     following: bool
     id: str
+    pause_seconds: float
     silent_seconds: float
     step: int
-    def __init__(self, id: _Optional[str] = ..., following: bool = ..., step: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., following: bool = ..., step: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ["number", "secret"]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    secret: str
+    def __init__(self, secret: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ReportReply(_message.Message):
     __slots__ = ["ended", "step"]
@@ -116,22 +162,50 @@ class ServesReply(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., step: _Optional[int] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ServesRequest(_message.Message):
-    __slots__ = ["version_id"]
+    __slots__ = ["manifest_digest", "version_id"]
+    MANIFEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     VERSION_ID_FIELD_NUMBER: _ClassVar[int]
+    manifest_digest: str
     version_id: str
-    def __init__(self, version_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, version_id: _Optional[str] = ..., manifest_digest: _Optional[str] = ...) -> None: ...
 
 class SettleRequest(_message.Message):
-    __slots__ = ["error", "lost", "number", "run_id"]
+    __slots__ = ["error", "lost", "rank", "secret", "version_id"]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
-    NUMBER_FIELD_NUMBER: _ClassVar[int]
-    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    VERSION_ID_FIELD_NUMBER: _ClassVar[int]
     error: str
     lost: bool
+    rank: int
+    secret: str
+    version_id: str
+    def __init__(self, secret: _Optional[str] = ..., version_id: _Optional[str] = ..., rank: _Optional[int] = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
+
+class SlotManifestReply(_message.Message):
+    __slots__ = ["manifest"]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    manifest: bytes
+    def __init__(self, manifest: _Optional[bytes] = ...) -> None: ...
+
+class SlotManifestRequest(_message.Message):
+    __slots__ = ["source_slot_id", "version_id"]
+    SOURCE_SLOT_ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_ID_FIELD_NUMBER: _ClassVar[int]
+    source_slot_id: str
+    version_id: str
+    def __init__(self, version_id: _Optional[str] = ..., source_slot_id: _Optional[str] = ...) -> None: ...
+
+class StagedRequest(_message.Message):
+    __slots__ = ["number", "secret", "wait_seconds"]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     number: int
-    run_id: str
-    def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
+    secret: str
+    wait_seconds: float
+    def __init__(self, secret: _Optional[str] = ..., number: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ["failures", "last_failure", "last_skip", "newest", "readers", "skips", "slots", "versions", "waiting_for"]

@@ -33,18 +33,17 @@ class Key(NamedTuple):
 
     run_id: str
     number: int
-    step: int
     beside: Sequence[int] = ()
     """The earlier versions that were not yet retired."""
 
     def __str__(self) -> str:
         beside = "".join(f" {number}" for number in self.beside)
-        return f"run={self.run_id} version={self.number} step={self.step}{beside}"
+        return f"run={self.run_id} version={self.number}{beside}"
 
     @classmethod
     def of(cls, version: pb.Version) -> "Key | None":
-        match = re.fullmatch(r"run=(\w+) version=(\d+) step=(-?\d+)((?: \d+)*)", version.idempotency_key)
-        return cls(match[1], int(match[2]), int(match[3]), [*map(int, match[4].split())]) if match else None
+        match = re.fullmatch(r"run=(\w+) version=(\d+)((?: \d+)*)", version.idempotency_key)
+        return cls(match[1], int(match[2]), [*map(int, match[3].split())]) if match else None
 
 
 def version_id(model_name: str, run_id: str, number: int) -> str:

@@ -1,21 +1,28 @@
-"""Deadlines and heartbeats."""
+"""Deadlines, heartbeats, and what to say of a long wait."""
 
 import logging
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from mx_plugins.errors import MxError
 
 logger = logging.getLogger(__name__)
 
-LONG_POLL = 2.0
+LONG_POLL = 10.0
 """The longest that a server keeps one request waiting, in seconds."""
-PATIENCE = 10.0
+PATIENCE = 8.0
 """After this many seconds, a wait that may be a mistake is logged."""
+WARNING_INTERVAL = 60.0
+"""What may happen at every step is logged at most this often."""
 
 
 class Deadline:
+    """A moment that lies `seconds` ahead."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds, self._end = seconds, time.monotonic() + seconds
 
@@ -64,3 +71,61 @@ class Heartbeat:
         self._stopped = True
         self._wake.set()
         self._thread.join()
+
+
+class Reminder:
+    """Logs the waits that outlast `PATIENCE`, from a thread of its own, so that it also works for blocking calls."""
+
+    def __init__(self) -> None:
+        self._waits: dict[Deadline, Callable[[], str]] = {}
+        self._quiet = Deadline(0)
+        self._heartbeat = Heartbeat(self._remind, PATIENCE / 8)
+
+    @contextmanager
+    def during(self, message: Callable[[], str]) -> Iterator[None]:
+        """Around a wait. `message` says whom it is for."""
+        patience = Deadline(PATIENCE)
+        try:
+            self._waits[patience] = message
+            yield
+        finally:
+            self._waits.pop(patience, None)
+
+    def _remind(self) -> None:
+        for patience, message in list(self._waits.items()):
+            if not patience.left() and not self._quiet.left() and self._waits.pop(patience, None):
+                self._quiet = Deadline(WARNING_INTERVAL)
+                logger.warning("%s", message())
+
+    def close(self) -> None:
+        self._heartbeat.stop()
+
+
+class RoundTrips:
+    """How long the recent calls to one server took."""
+
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque([0.0], maxlen=32)
+        self._under_way: dict[object, float] = {}
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Around a call."""
+        call = object()
+        started = self._under_way[call] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._under_way[call]
+            self._recent.append(time.monotonic() - started)
+
+    @property
+    def shortest(self) -> float:
+        """The network's own delay, since a busy host only ever adds to it."""
+        return min(self._recent.copy())
+
+    @property
+    def latest(self) -> float:
+        """Of the last call, or of one that is still under way if that is longer."""
+        oldest = min(self._under_way.copy().values(), default=math.inf)
+        return max(self._recent[-1], time.monotonic() - oldest)

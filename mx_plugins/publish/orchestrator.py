@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterable
 from typing import Self
 
+from mx_plugins.arguments import clean
 from mx_plugins.config import clean_model_name
 from mx_plugins.errors import ConfigError
 from mx_plugins.protocol import refit_pb2 as pb
@@ -12,7 +13,12 @@ from mx_plugins.protocol.control import Control
 
 
 class Orchestrator:
-    """Creates the versions that trainer ranks publish into, and releases them once its readers are done."""
+    """Creates the versions that trainer ranks publish into, and releases them once its readers are done.
+
+    Args:
+        model_name: The trainer's `model_name`.
+        server_url: The control plane, as `host:port`. The default is as for the trainer.
+    """
 
     def __init__(self, model_name: str, server_url: str | None = None) -> None:
         self._control = Control(server_address(server_url), clean_model_name(model_name), pb.TRAINER, "driver")
@@ -28,7 +34,7 @@ class Orchestrator:
 
     def release(self, version_id: str) -> None:
         """Let the trainer reuse the version's buffer, once the readers that have begun are done."""
-        self._control.retire(version_id)
+        self._control.retire(clean("version_id", version_id, str))
 
     def close(self) -> None:
         self._control.close()

@@ -1,48 +1,52 @@
-"""One version, from rank 0's decision to make it until it is READY."""
+"""What `publish` returns."""
 
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from typing import NamedTuple
 
+from mx_plugins.arguments import Seconds, clean
 from mx_plugins.errors import PublishError
-from mx_plugins.protocol.timing import Deadline
-from mx_plugins.publish.node import Node
+from mx_plugins.protocol import run_pb2
 
 
-class Decision(NamedTuple):
-    """What rank 0 tells the others at each publish."""
+class Pending(NamedTuple):
+    """How to wait for a snapshot, and to release it."""
 
-    number: int = 0
-    """Of the version to stage; 0 for none."""
-    version_id: str = ""
-    buffer: int = 0
-    skipped: str = ""
-    failures: int = 0
-    """Of earlier versions, since the last decision."""
-    last_failure: str = ""
+    wait: Callable[[float | None], run_pb2.OutcomeReply]
+    release: Callable[[], None]
 
 
 class Publication:
-    """One version, on its way to READY. `version_id` is None if it was skipped, or publishing is disabled."""
+    """One version, on its way to READY.
 
-    def __init__(
-        self, step: int, node: Node | None = None, decision: Decision | None = None, staged: Future[None] | None = None
-    ) -> None:
-        self.step, self._node, self._staged = step, node, staged
-        self._number = decision.number if decision else 0
-        self.version_id = decision.version_id if decision else None
+    Attributes:
+        step: The step that it was published as.
+        version_id: None if the step was skipped, or publishing is disabled. If the control plane loses the version,
+            it is offered again under a new id, which `wait` puts here.
+    """
+
+    def __init__(self, step: int, version_id: str | None = None, pending: Pending | None = None) -> None:
+        self.step = step
+        self.version_id = version_id
+        self._pending = pending
         self._ready = False
 
     def wait(self, timeout: float | None = None) -> None:
-        """Wait until the version has turned READY. Raises `PublishError` if it never will."""
-        if self._node is None or self._staged is None or self._ready:
+        """Wait until the version has turned READY.
+
+        Args:
+            timeout: Seconds. The default is the publisher's `timeout`.
+
+        Raises:
+            PublishError: It never will. The message names every rank that failed.
+            WaitTimeout: It has not yet.
+        """
+        timeout = clean("timeout", timeout, Seconds | None)
+        if self._pending is None or self._ready:
             return
-        deadline = Deadline(self._node.config.timeout if timeout is None else timeout)
-        with suppress(TimeoutError, CancelledError):
-            self._staged.result(deadline.left())
-        if error := self._node.outcome(self._number, str(self.version_id), deadline, freed=False):
-            raise PublishError(f"{self.version_id} was abandoned: {error}")
+        outcome = self._pending.wait(timeout)
+        if outcome.error:
+            raise PublishError(f"{self.version_id} was abandoned: {outcome.error}")
+        self.version_id = outcome.version_id
         self._ready = True
 
     def release(self) -> None:
@@ -50,18 +54,5 @@ class Publication:
 
         Under `staging="in_place"` the weights may change once this returns. Otherwise it is optional.
         """
-        if self._node is not None:
-            self._node.release(self._number, str(self.version_id))
-
-
-def complete(node: Node, decision: Decision, finish: Callable[[], None]) -> None:
-    """The background half of a publish."""
-    try:
-        with node.staging.side_stream():
-            finish()
-            if node.slot and node.slot.offer(decision.version_id, decision.buffer):
-                node.settle(decision.number)
-    except Exception as error:
-        node.settle(decision.number, error)
-    if node.slot:
-        node.slot.tidy()
+        if self._pending is not None:
+            self._pending.release()

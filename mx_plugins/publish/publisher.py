@@ -1,34 +1,38 @@
 """The publisher: every rank's way to turn its live weights into versions."""
 
+import atexit
 import logging
-import math
-import operator
-import time
+import os
+import threading
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.distributed as dist
 
+from mx_plugins.arguments import Step, Texts, clean
 from mx_plugins.checkpoint.binding import bind_plain
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, MxError, WaitTimeout, listing
+from mx_plugins.errors import ConfigError, MxError
 from mx_plugins.layout.binding import Binding
-from mx_plugins.protocol.rpc import RpcError
-from mx_plugins.protocol.timing import Deadline
-from mx_plugins.publish import checks
-from mx_plugins.publish.board import Version
+from mx_plugins.protocol import run_pb2
+from mx_plugins.protocol.timing import LONG_POLL, WARNING_INTERVAL, Deadline
+from mx_plugins.publish import parting, startup
 from mx_plugins.publish.collectives import CollectiveError
-from mx_plugins.publish.lifecycle import Busy
-from mx_plugins.publish.node import Node
-from mx_plugins.publish.publication import Decision, Publication, complete
+from mx_plugins.publish.publication import Pending, Publication
+from mx_plugins.publish.rounds import Action, Round, Rounds
+from mx_plugins.publish.startup import Parts
+from mx_plugins.publish.threads import Caller, Courier
+from mx_plugins.publish.versions import Reason, Request
 
 logger = logging.getLogger(__name__)
 
-WARNING_INTERVAL = 60.0
-MAX_ID_BYTES = 4000
+_PARTING_SECONDS = 5.0
+"""How long a failing job lets readers of its live weights finish. Ours notice if it leaves first; stock ones cannot."""
 
 
 @dataclass
@@ -46,25 +50,62 @@ class Stats:
     """How long the last publish kept the calling thread, not counting waits for `max_lag_steps`."""
 
 
+class Attempt(NamedTuple):
+    """What came of a publish, for a caller that decides for itself which errors stop it."""
+
+    publication: Publication | None = None
+    skipped: str = ""
+    """Why the step was skipped."""
+    error: Exception | None = None
+    """Why this rank, or every rank, could not publish it."""
+    earlier_failure: str = ""
+    """Of the last version that has failed in the background since the publish before."""
+    lag_error: MxError | None = None
+    """Why readers did not come within `max_lag_steps`."""
+
+
+class _Running(NamedTuple):
+    """What a bound publisher owns."""
+
+    parts: Parts
+    rounds: Rounds
+    courier: Courier
+    resources: ExitStack
+
+
 class Publisher:
-    """Publishes the weights that the ranks of `process_group` hold: by default all ranks, or this process alone.
+    """Publishes a model's weights as versions that readers can pull.
 
     `bind`, `publish` and `close` are collective: every rank calls them, in the same order.
+
+    Args:
+        config: The settings. `model_name` must be set.
+        process_group: The ranks that hold the model. By default all ranks, or this process alone.
     """
 
     def __init__(self, config: PublishConfig, process_group: dist.ProcessGroup | None = None) -> None:
+        if not isinstance(config, PublishConfig):
+            example = f"model_name={config!r:.80}" if isinstance(config, str) else 'model_name="policy"'
+            raise ConfigError(
+                f"Publisher takes a PublishConfig, not a {type(config).__name__}: Publisher(PublishConfig({example}))"
+            )
+        if not (process_group is None or isinstance(process_group, dist.ProcessGroup)):
+            raise ConfigError(
+                f"process_group must be a torch ProcessGroup that this rank is in, not {process_group!r:.80}; "
+                "give the model to bind"
+            )
         self.config = replace(config)  # Checks fields that were assigned after construction.
         if self.config.enabled and self.config.model_name is None:
             raise ConfigError("model_name must be set: it is the name that readers ask for")
         self.stats = Stats()
-        self.last_decision = Decision()
         self._group = process_group
-        self._node: Node | None = None
+        self._running: _Running | None = None
         self._bound = False
-        self._last_warning = -math.inf
-        self._hurried = Deadline(0)
-        self._unreleased = 0
-        self._checked = False
+        self._pid = os.getpid()
+        self._leaving = threading.Lock()
+        self._quiet = Deadline(0)
+        self._unreleased: int | None = None
+        """Under `in_place`: the snapshot that readers may be reading from the live weights."""
 
     def bind(
         self,
@@ -73,201 +114,50 @@ class Publisher:
         keep_fp32: Collection[str] = (),
         row_parallel: Collection[str] = (),
     ) -> str | None:
-        """Say what to publish, once. Returns this rank's slot id, or None if it has nothing to serve.
+        """Say what to publish, once.
 
-        A module's state dict is read again at every publish, which also follows tensors that are replaced.
-        `keep_fp32` holds name patterns, such as `"*.expert_bias"`, of fp32 tensors that `dtype` must not round, and
-        `row_parallel` those of the weights that `rollout_tp` tiles, which a `transformers` model knows itself.
+        Args:
+            tensors: A module, which is read again at every publish, or a state dict of tensors and DTensors.
+            keep_fp32: Name patterns, such as `"*.expert_bias"`, of fp32 tensors that `dtype` must not round.
+            row_parallel: Those of the weights that `rollout_tp` tiles. A `transformers` model knows them itself.
+
+        Returns:
+            This rank's slot id, or None if it has nothing to serve.
         """
+        keep_fp32 = clean("keep_fp32", keep_fp32, Texts)
+        row_parallel = clean("row_parallel", row_parallel, Texts)
         return self.attach(lambda: bind_plain(tensors, self.config, keep_fp32, row_parallel))
-
-    def attach(self, binding: Callable[[], Binding]) -> str | None:
-        """`bind`, for engine hooks. An error in `binding` on any rank is raised on all."""
-        if self._bound:
-            raise MxError("this publisher is already bound; make a new one to publish other tensors")
-        if self.config.enabled:
-            self._node = Node(self.config, self._group, binding)
-        self._bound = True
-        slot = self._node and self._node.slot
-        self.stats.bytes = slot.nbytes if slot else 0
-        return slot.slot_id if slot else None
 
     def publish(self, step: int, *, version_id: str | None = None, wait: bool = True) -> Publication:
         """Publish the weights as they are now. On return they may change, except under `staging="in_place"`.
 
-        It waits while readers hold every buffer or the control plane is down; without `wait` it skips the step then.
-        It always waits for readers if `max_lag_steps` is set. `version_id` names an orchestrator's version to fill.
+        Args:
+            step: What readers will see as the version's step.
+            version_id: An orchestrator's version to fill, in place of one of the run's own.
+            wait: Whether to wait while readers hold every buffer or the control plane is down. Otherwise the step is
+                skipped then. It always waits if `max_lag_steps` is set, and then also for the readers.
         """
-        publication = self.snapshot(step, wait=wait or self.config.max_lag_steps is not None, given=version_id)
-        if self.last_decision.failures:
-            logger.warning("%s", self.last_decision.last_failure)
-        return self.pace(step) or publication or Publication(step)
-
-    def snapshot(
-        self,
-        step: int,
-        *,
-        wait: bool,
-        patient: bool = True,
-        once: bool = False,
-        trained: bool = True,
-        given: str | None = None,
-    ) -> Publication | None:
-        """`publish` without the wait for readers. Returns None if it was skipped; `last_decision` says why.
-
-        Without `wait` it is skipped when no buffer is free; with `once`, when this step is already published.
-        Unless `patient`, it soon fails if the control plane is down.
-        The audit and `verify` wait for the first weights that are `trained`; before that the audit only warns.
-        """
-        if not self.config.enabled:
-            return None
-        node, step, started = self._live_node(), operator.index(step), time.perf_counter()
-        if self._unreleased and not node.released(self._unreleased):
-            raise MxError("staging=in_place serves the live weights: call release() on the last publication first")
-        live, failure = None, None
-        try:
-            live = node.staging.read_live()
-        except Exception as error:
-            failure = error
-
-        def start() -> tuple[Version, int] | None:
-            assert node.lifecycle
-            if failure is not None:
-                raise failure
-            if given is not None and not (isinstance(given, str) and 0 < len(given.encode()) <= MAX_ID_BYTES):
-                raise ConfigError(f"version_id must be text of up to {MAX_ID_BYTES} bytes, not {given!r:.80}")
-            deadline = Deadline(self.config.timeout)
-            if once and node.lifecycle.has_published(step, deadline):
-                return None
-            if wait:
-                return node.lifecycle.start(step, given, deadline, patient=patient)
-            return node.lifecycle.start_now(step, given)
-
-        self.last_decision = Decision()
-        try:
-            decision = node.ranks.lead(lambda: self._decide(node, step, start), Decision)
-        except MxError:
-            self.stats.failures += 1
-            raise
-        self.last_decision = decision
-        self.stats.failures += decision.failures
-        self.stats.skips += bool(decision.skipped)
-        if not decision.number:
-            return None
-        self.stats.version = decision.number
-        if given not in (None, decision.version_id):
-            failure = ConfigError(f"rank {node.ranks.rank} was given {given!r:.200}, but rank 0 {decision.version_id}")
-        if given and node.janitor and node.lifecycle:
-            node.background.submit(node.janitor.watch, [each.version_id for each in node.lifecycle.unretired()])
-        try:
-            finish = node.staging.snapshot(decision.buffer, live)
-        except CollectiveError:
-            raise
-        except Exception as error:
-            failure = failure or error
-        try:
-            self._check(node, decision.buffer, trained, failure)
-        except MxError as error:
-            failure = error
-        if failure is not None:
-            node.background.submit(node.settle, decision.number, failure)
-            raise failure
-        self.stats.blocked_seconds = time.perf_counter() - started
-        if node.lifecycle and node.lifecycle.last:
-            node.lifecycle.last.trainer_seconds = self.stats.blocked_seconds
-        self._unreleased = decision.number if self.config.staging == "in_place" else 0
-        return Publication(step, node, decision, node.background.submit(complete, node, decision, finish))
-
-    def _check(self, node: Node, buffer: int, trained: bool, failure: Exception | None) -> None:
-        if self._checked or not (self.config.audit or self.config.verify):
-            return
-        # A rank that could not read its tensors must not enter the engine's collectives, so then none does.
-        if node.ranks.exchange(lambda: failure is None, bool, lambda staged: [all(staged)] * len(staged), bool):
-            if self.config.verify and trained:
-                checks.verify(node.ranks, node.binding, node.staging, buffer)
-            if self.config.audit:
-                checks.audit(node.ranks, node.binding, strict=trained)
-            self._checked = trained
-
-    def _decide(self, node: Node, step: int, start: Callable[[], tuple[Version, int] | None]) -> Decision:
-        assert node.board
-        decision = Decision()
-        try:
-            if started := start():
-                decision = Decision(started[0].number, started[0].version_id, started[1])
-        except Busy as reason:
-            if self._hurried.left() == 0:
-                self._hurried = Deadline(0.2)
-                node.heartbeat.hurry()
-            node.board.skip(step, str(reason))
-            self.warn(f"Skipped publishing step {step}: {reason}")
-            decision = Decision(skipped=str(reason)[:800])
-        if failed := node.board.take_failures():
-            message = f"step {failed[-1].step} was not published: {failed[-1].error}"
-            return decision._replace(failures=len(failed), last_failure=message[:800])
-        return decision
-
-    def warn(self, message: str) -> None:
-        """For what may go wrong at every step."""
-        if time.monotonic() - self._last_warning > WARNING_INTERVAL:
-            self._last_warning, stats = time.monotonic(), self.stats
-            logger.warning("%s (%d skipped and %d failed before)", message, stats.skips, stats.failures)
-
-    def pace(self, step: int) -> Publication | None:
-        """Wait until readers are within `max_lag_steps` of `step`, if that is set.
-
-        Returns a publication if the control plane lost the last one, so that the weights were published again.
-        """
-        lag = self.config.max_lag_steps
-        if not self.config.enabled or lag is None:
-            return None
-        node, deadline, again = self._live_node(), Deadline(self.config.timeout), None
-
-        def wait() -> bool:
-            assert node.board
-            return node.board.wait_for_readers(step - lag, deadline)
-
-        while not node.ranks.lead(wait, bool):
-            self._unreleased = 0
-            again = self.snapshot(step, wait=True, trained=False)
-        return again
-
-    def _live_node(self) -> Node:
-        if self._node is None:
-            raise MxError("this publisher is closed" if self._bound else "call bind before publish")
-        return self._node
+        step = clean("step", step, Step)
+        wait = clean("wait", wait, bool) or self.config.max_lag_steps is not None
+        attempt = self.attempt(step, Reason.REQUIRED_STEP if wait else Reason.STEP, version_id)
+        if attempt.earlier_failure:
+            logger.warning("%s", attempt.earlier_failure)
+        if error := attempt.error or attempt.lag_error:
+            raise error
+        return attempt.publication or Publication(step)
 
     def close(self) -> None:
         """Let followers install the last version and readers finish, then retire everything and stop serving."""
-        node = self._node
         try:
-            if node is not None:
-                node.background.shutdown()
-                node.ranks.together(lambda: None)
-                node.ranks.lead(lambda: self._drain(node), None)
-                node.leave(orderly=True)
+            if running := self._own_run():
+                running.courier.run(partial(_wind_down, running.parts))
         finally:
-            self.abort()
-
-    def _drain(self, node: Node) -> None:
-        assert node.lifecycle and node.board
-        deadline = Deadline(self.config.timeout)
-        node.heartbeat.hurry()
-        node.lifecycle.wait_until_settled(deadline)
-        for version in node.board.take_failures():
-            logger.warning("step %d was not published: %s", version.step, version.error)
-        if late := node.board.end(deadline):
-            logger.warning("Closing after %g s, before %s had the last version", deadline.seconds, listing(late))
-        try:
-            node.lifecycle.free(None, deadline)
-        except (WaitTimeout, RpcError) as error:
-            logger.warning("Closing with versions still in use: %s", error)
+            self._leave(patience=0.0)
 
     def abort(self) -> None:
         """Stop serving at once, without the other ranks. Readers get an error or a whole version, never a mix."""
-        node, self._node, self._bound = self._node, None, True
-        if node is not None:
-            node.leave(orderly=False)
+        serves_live_weights = self.config.staging == "in_place"  # The caller may overwrite them once this returns.
+        self._leave(patience=min(self.config.timeout, _PARTING_SECONDS) if serves_live_weights else 0.0)
 
     def __enter__(self) -> Self:
         return self
@@ -277,3 +167,159 @@ class Publisher:
             self.close()
         else:
             self.abort()
+
+    # For the engines' hooks.
+
+    def attach(self, binding: Callable[[], Binding]) -> str | None:
+        """`bind`, given a function that traces the model. An error in it on any rank is raised on all."""
+        if self._bound:
+            raise MxError("this publisher is already bound; make a new one to publish other tensors")
+        if not self.config.enabled:
+            self._bound = True
+            return None
+        with ExitStack() as resources:
+            parts = startup.start(self.config, self._group, binding, resources)
+            self._running = _Running(
+                parts, Rounds(self.config, parts), Courier(self.config.timeout), resources.pop_all()
+            )
+        self._bound = True
+        self._pid = os.getpid()
+        atexit.register(self.abort)  # A container may not outlive its main process, so this cannot be left to a shell.
+        self.stats.bytes = parts.shards.nbytes if parts.shards else 0
+        return parts.shards.slot_id if parts.shards else None
+
+    def attempt(self, step: int, reason: Reason, version_id: str | None = None) -> Attempt:
+        """`publish`, raising only what must stop a job. A step also waits for readers if `max_lag_steps` is set."""
+        if not self.config.enabled:
+            return Attempt()
+        running = self._open_run()
+        try:
+            attempt = running.courier.run(partial(self._attempt, running.rounds, Request(step, reason, version_id)))
+        except BaseException:
+            running.courier.afterwards(self._release_orphan)
+            raise
+        if attempt.skipped and running.parts.ranks.rank == 0:
+            self.warn(f"Skipped publishing step {step}: {attempt.skipped}")
+        return attempt
+
+    def pace(self, step: int) -> None:
+        """Wait until readers are within `max_lag_steps` of a step that is not published, if that is set."""
+        if self.config.enabled and self.config.max_lag_steps is not None:
+            running = self._open_run()
+            running.courier.run(partial(running.rounds.pace, step - self.config.max_lag_steps))
+
+    def warn(self, message: str) -> None:
+        """For what may go wrong at every step."""
+        if not self._quiet.left():
+            self._quiet = Deadline(WARNING_INTERVAL)
+            logger.warning("%s (%d skipped and %d failed so far)", message, self.stats.skips, self.stats.failures)
+
+    # The rest is private.
+
+    def _attempt(self, rounds: Rounds, request: Request, caller: Caller) -> Attempt:
+        if self._unreleased is not None:
+            problem = "staging=in_place serves the live weights: call release() on the last publication first"
+            return Attempt(error=MxError(problem))
+        attempt = self._account(request, rounds.run(request, caller))
+        lag = self.config.max_lag_steps
+        if lag is None or request.reason.repeats_a_step:
+            return attempt
+        try:
+            rounds.pace(request.step - lag, caller)  # Also after a failure, which the other ranks may not know of.
+        except CollectiveError:
+            raise
+        except MxError as error:
+            return attempt._replace(lag_error=error)
+        return attempt
+
+    def _account(self, request: Request, outcome: Round) -> Attempt:
+        decision = outcome.decision
+        if decision is None:
+            self.stats.failures += 1
+            return Attempt(error=outcome.error)
+        self.stats.failures += decision.failures
+        self.stats.skips += bool(decision.skipped)
+        attempt = Attempt(None, decision.skipped, outcome.error, decision.last_failure)
+        if decision.action is Action.NOTHING:
+            return attempt
+        self.stats.version = decision.number
+        self.stats.blocked_seconds = outcome.blocked_seconds
+        if outcome.error:
+            return attempt
+        if self.config.staging == "in_place":
+            self._unreleased = decision.number
+        pending = Pending(partial(self._wait, decision.number), partial(self._release, decision.number))
+        return attempt._replace(publication=Publication(request.step, decision.version_id, pending))
+
+    def _wait(self, number: int, timeout: float | None) -> run_pb2.OutcomeReply:
+        deadline = Deadline(self.config.timeout if timeout is None else timeout)
+        return self._open_run().parts.link.outcome(number, deadline, freed=False)
+
+    def _release(self, number: int) -> None:
+        if (running := self._own_run()) is None:
+            return
+        parts = running.parts
+        if parts.ranks.rank == 0:
+            parts.link.release(number)
+            parts.link.outcome(number, Deadline(self.config.timeout), freed=True)
+        elif self.config.staging == "in_place":
+            parts.link.outcome(number, Deadline(self.config.timeout + LONG_POLL), freed=True)
+        if self._unreleased == number:
+            self._stop_vouching(parts, number)
+
+    def _release_orphan(self) -> None:
+        """After an interrupt the caller has no publication to release, and may change the live weights at any time."""
+        if (running := self._running) and (number := self._unreleased) is not None:
+            self._stop_vouching(running.parts, number)
+            with suppress(MxError):
+                running.parts.link.release(number)
+
+    def _stop_vouching(self, parts: Parts, number: int) -> None:
+        if parts.shards:
+            parts.shards.forget(number)
+        self._unreleased = None
+
+    def _own_run(self) -> _Running | None:
+        """A forked child has this object, but none of its threads, and must not speak for its parent."""
+        return self._running if os.getpid() == self._pid else None
+
+    def _open_run(self) -> _Running:
+        if running := self._own_run():
+            return running
+        if self._running:
+            raise MxError("this publisher was bound in the parent process, and cannot be used after a fork")
+        raise MxError("this publisher is closed" if self._bound else "call bind before publish")
+
+    def _leave(self, patience: float) -> None:
+        self._bound = True
+        if self._own_run() is None:
+            return
+        with self._leaving:
+            running = self._running
+            self._running = None
+        if running is None:
+            return
+        atexit.unregister(self.abort)
+        with ExitStack() as last:
+            last.callback(running.parts.staging.close)
+            last.callback(running.rounds.close)
+            last.callback(running.courier.close)
+            last.enter_context(running.resources)
+            _retire(running.parts, Deadline(patience))
+
+
+def _wind_down(parts: Parts, caller: Caller) -> None:
+    """Rank 0 keeps its services until the others have left, since it may host the control plane."""
+    parts.ranks.together(lambda: None)
+    parts.ranks.lead(lambda: parts.leadership.leader.drain(caller.deadline()) if parts.leadership else None, None)
+    parts.ranks.together(lambda: _retire(parts, Deadline(0)))
+
+
+def _retire(parts: Parts, patience: Deadline) -> None:
+    """Leave nothing READY. It does nothing the second time."""
+    if parts.leadership:
+        parts.leadership.retire()
+    if parts.shards and (version_ids := parts.shards.withdraw()):
+        slot_id = parts.shards.slot_id
+        if leased := parting.retire_shards(parts.control, slot_id, version_ids, patience):
+            parting.keep_while_leased(parts.staging.served, parts.control, slot_id, leased)

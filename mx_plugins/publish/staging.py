@@ -1,9 +1,8 @@
-"""A rank's staging buffers: where each of its boxes lies, and the snapshot that fills them."""
+"""A rank's staging buffers, and the snapshot that fills one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import groupby
 
 import torch
 
@@ -11,104 +10,88 @@ from mx_plugins.config import PublishConfig
 from mx_plugins.errors import LayoutError, PublishError, describe, listing
 from mx_plugins.layout.binding import Binding
 from mx_plugins.layout.piece import ZERO
-from mx_plugins.layout.shards import fingerprint, is_plain, local_tensor
-from mx_plugins.layout.source import Copy, Source
+from mx_plugins.layout.shards import is_plain, local_tensor
+from mx_plugins.layout.source import Source
+from mx_plugins.publish import finite
+from mx_plugins.publish.arena_layout import ArenaLayout
 from mx_plugins.publish.collectives import CollectiveError
-from mx_plugins.transport.memory import CPU, Copies, aligned, allocate, borrowed, typed, work_beside
+from mx_plugins.publish.live import LiveTensors, Reading, Tensors
+from mx_plugins.transport.memory import CPU, Copies, allocate, borrowed, typed, work_beside
 
-Tensors = Mapping[str, torch.Tensor]
-
-
-def _signature(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, getattr(tensor, "placements", ())
+_NORMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and tensor.is_contiguous()
 
 
+class _Prepared:
+    """The copies from tensors that need nothing but a cast, made once for as long as those stay where they are.
+
+    They read through borrowed pointers, which keep no storage alive. So they may run only while the caller holds a
+    `Reading` that has not moved since they were made.
+    """
+
+    def __init__(self, steady: Tensors, others: list[str]) -> None:
+        self.tensors = {key: borrowed(tensor) for key, tensor in steady.items()}
+        self.others = others
+        """The keys that need more, at each publish."""
+        self.copies: dict[int, Copies] = {}
+        """By buffer."""
+
+
 class Staging:
     """One arena per buffer. Under `in_place` there is one, for the boxes that live storage cannot serve."""
 
+    @torch.no_grad()
     def __init__(self, binding: Binding, sources: Sequence[Source], config: PublishConfig) -> None:
+        self.sources = sources
         self._binding = binding
-        tensors = binding.live()
-        self._signatures = {key: _signature(tensor) for key, tensor in tensors.items()}
-        live = {key: local_tensor(key, tensor) for key, tensor in tensors.items()}
-        sizes = Counter[torch.device]()
-        for tensor in live.values():
-            sizes[tensor.device] += tensor.numel()
-        gpus = [device for device in sizes if device.type == "cuda"]
-        if len(gpus) > 1:
-            raise LayoutError(f"this rank has tensors on several GPUs ({listing(gpus)}); run one process for each")
-        self._gpu = gpus[0] if gpus else None
+        bound = binding.live()
+        local = {key: local_tensor(key, tensor) for key, tensor in bound.items()}
+        self._used = {piece.key for source in sources for piece in source.pieces} & local.keys()
+        self._live = LiveTensors(binding.live, bound, self._used)
+        self._prepared: _Prepared | None = None
+
+        self._gpu, home = _devices(local)
+        self.device = CPU if config.staging == "host" else home
         self._side_stream = torch.cuda.Stream(self._gpu) if self._gpu else None
-        self.device = CPU if config.staging == "host" or not sizes else sizes.most_common(1)[0][0]
         self._zero = torch.zeros(1, device=self._gpu or CPU)
 
-        # Following the order of the local tensors lets neighbouring boxes, such as experts, share one copy.
-        self.sources = sorted(sources, key=lambda source: (str(source.dtype), *source.pieces[0][:2]))
-        self._used = {key: live[key].shape for source in sources for key, *_ in source.pieces if key in live}
-        self._direct = self._find_direct(live) if config.staging == "in_place" else {}
-        keys = {self.sources[index].pieces[0].key for index in self._direct}
-        self._pinned_addresses = {key: live[key].data_ptr() for key in keys}
-
-        self._fingerprint: list[object] | None = None
-        self._batched: dict[int, Copies] = {}
-        self._starts: dict[int, int] = {}
-        self._regions: dict[torch.dtype, tuple[int, int]] = {}
-        self._copies: dict[str, list[tuple[Copy, torch.dtype]]] = defaultdict(list)
-        self.nbytes = 0
-        for dtype, group in groupby(enumerate(self.sources), lambda item: item[1].dtype):
-            start = self.nbytes
-            for index, source in (item for item in group if item[0] not in self._direct):
-                self._starts[index] = self.nbytes
-                for copy in source.copies(self.nbytes // dtype.itemsize):
-                    self._add_copy(copy, dtype)
-                self.nbytes += aligned(source.nbytes)
-            self._regions[dtype] = (start, (self.nbytes - start) // dtype.itemsize)
+        self._masks = self._find_masks(local)
+        self._mask_indices = [index for index, source in enumerate(sources) if source.name in self._masks]
+        self._mask_keys = {piece.key for index in self._mask_indices for piece in sources[index].pieces}
+        self._direct = self._find_direct(local) if config.staging == "in_place" else {}
+        self._layout = ArenaLayout(sources, self._direct, self._masks)
+        self.nbytes = self._layout.nbytes
         pinned = self.device == CPU and self._gpu is not None
         count = 1 if config.staging == "in_place" else config.buffers
         self.arenas = [allocate(self.nbytes, self.device, pinned=pinned) for _ in range(count)]
-        self._targets = [
-            {
-                key: [
-                    arena.view(dtype).as_strided(copy.sizes, copy.to_strides, copy.to_offset) for copy, dtype in copies
-                ]
-                for key, copies in self._copies.items()
-            }
-            for arena in self.arenas
-        ]
 
-    def _find_direct(self, live: Tensors) -> dict[int, tuple[torch.UntypedStorage, int]]:
+    def _find_masks(self, local: Tensors) -> set[str]:
+        """The names that may hold -inf, because they did at bind."""
+        origins = self._binding.layout.origins
+        inputs = {source.name: origins[source.name].inputs for source in self.sources}
+        wanted = set().union(*inputs.values())
+        keys = finite.find_masks({key: tensor for key, tensor in local.items() if key in wanted and is_plain(tensor)})
+        return {name for name, own in inputs.items() if not keys.isdisjoint(own)}
+
+    def _find_direct(self, local: Tensors) -> dict[int, tuple[torch.UntypedStorage, int]]:
         """The storage and offset of each source that live memory already holds exactly as a reader needs it."""
         direct = {}
         for index, source in enumerate(self.sources):
             copy, *others = source.copies()
-            tensor = live.get(copy.key)
-            if (
-                tensor is not None
-                and _is_dense(tensor)
-                and (tensor.dtype, tensor.device) == (source.dtype, self.device)
-                and copy.flat
-                and not (others or copy.steps)
-            ):
+            tensor = local.get(copy.key)
+            if tensor is None or others or copy.steps or not copy.flat:
+                continue
+            if _is_dense(tensor) and tensor.dtype == source.dtype and tensor.device == self.device:
                 direct[index] = (tensor.untyped_storage(), int(tensor.storage_offset()) + copy.from_offset)
+                self._live.fix(copy.key, tensor)
         return direct
 
-    def _add_copy(self, copy: Copy, dtype: torch.dtype) -> None:
-        copies = self._copies[copy.key]
-        if copies and copy.flat:
-            last, size = copies[-1][0], copies[-1][0].sizes[0]
-            follows = last._replace(
-                sizes=copy.sizes, from_offset=last.from_offset + size, to_offset=last.to_offset + size
-            )
-            if (follows, copies[-1][1]) == (copy, dtype):
-                copy = copies.pop()[0]._replace(sizes=(size + copy.sizes[0],))
-        copies.append((copy, dtype))
-
     def _live_box(self, index: int) -> torch.Tensor:
-        source, (storage, offset) = self.sources[index], self._direct[index]
+        source = self.sources[index]
+        storage, offset = self._direct[index]
         return torch.empty(0, dtype=source.dtype, device=self.device).set_(storage, offset, (source.box.numel,), (1,))
 
     @property
@@ -116,81 +99,123 @@ class Staging:
         """All the memory that readers may read."""
         return [*self.arenas, *map(self._live_box, self._direct)]
 
+    def _box(self, buffer: int, index: int) -> torch.Tensor:
+        if index in self._direct:
+            return self._live_box(index)
+        source = self.sources[index]
+        return typed(self.arenas[buffer], self._layout.starts[index], source.box.numel, source.dtype)
+
     def boxes(self, buffer: int) -> Iterator[tuple[Source, torch.Tensor]]:
         """Each source, with the flat tensor that serves it."""
         for index, source in enumerate(self.sources):
-            if index in self._direct:
-                yield source, self._live_box(index)
-            else:
-                yield source, typed(self.arenas[buffer], self._starts[index], source.box.numel, source.dtype)
-
-    def read_live(self) -> Tensors:
-        """Check that the tensors are the ones that were bound. Returns those that need more than a prepared copy."""
-        tensors = self._binding.live()
-        if (marks := fingerprint(tensors)) != self._fingerprint:
-            self._fingerprint = None
-            # Borrowed, since a kept view would pin storage that the trainer lets go of between steps.
-            self._steady = {
-                key: borrowed(each) for key, each in self._check(tensors).items() if self._is_steady(key, each)
-            }
-            self._others = [key for key in self._used if key not in self._steady]
-            self._batched, self._fingerprint = {}, marks
-        return {key: local_tensor(key, tensors[key]) for key in self._others}
-
-    def _is_steady(self, key: str, tensor: torch.Tensor) -> bool:
-        return _is_dense(tensor) and not any(copy.steps for copy, _ in self._copies.get(key, ()))
-
-    def _check(self, tensors: Tensors) -> Tensors:
-        if tensors.keys() != self._signatures.keys():
-            changed = listing(sorted(tensors.keys() ^ self._signatures.keys()))
-            raise LayoutError(f"tensors were added or removed after bind: {changed}")
-        for key, tensor in tensors.items():
-            if _signature(tensor) != self._signatures[key]:
-                raise LayoutError(f"{key} changed after bind, from {self._signatures[key]} to {_signature(tensor)}")
-        live = {key: local_tensor(key, tensors[key]) for key in self._used}
-        for key, shape in self._used.items():
-            if live[key].shape != shape:
-                raise LayoutError(f"this rank's shard of {key} changed after bind, from {shape} to {live[key].shape}")
-        for key, address in self._pinned_addresses.items():
-            if live[key].data_ptr() != address or not live[key].is_contiguous():
-                raise LayoutError(f"the storage of {key} moved after bind, which staging=in_place cannot follow")
-        return live
+            yield source, self._box(buffer, index)
 
     @torch.no_grad()
-    def snapshot(self, buffer: int, live: Tensors | None) -> Callable[[], None]:
+    def snapshot(self, buffer: int) -> Callable[[], None]:
         """Copy the weights, on the current stream. Returns the background half: wait for the copy, then check it.
 
-        Collective if the binding is. A rank that has no `live` tensors, or fails, still takes part to the end.
+        Collective if the binding is. A rank that fails still takes part to the end.
         """
+        reading, prepared = self._visit(lambda tensors: Copies(self._pairs(buffer, tensors)).run())
+        if buffer not in prepared.copies:
+            prepared.copies[buffer] = Copies(self._pairs(buffer, prepared.tensors))
+        prepared.copies[buffer].run()
+        del reading
+        wait_for_copy = self.mark_stream()
+
+        def finish() -> None:
+            wait_for_copy()
+            self._check_finite(buffer)
+
+        return finish
+
+    @torch.no_grad()
+    def rehearse(self) -> None:
+        """Raise whatever a snapshot would fail with, and write nothing. It is as collective, and waits for the GPU."""
+        bad: set[str] = set()
+        reading, prepared = self._visit(lambda tensors: bad.update(self._bad_keys(tensors)))
+        wait_for_step = self.mark_stream()
+        wait_for_step()
+        bad.update(self._bad_keys(self._suspicious(prepared.tensors)))
+        del reading
+        if names := {source.name for source in self.sources for piece in source.pieces if piece.key in bad}:
+            raise _not_finite(names)
+
+    def _visit(self, action: Callable[[Tensors], None]) -> tuple[Reading, _Prepared]:
+        """Call `action` on the tensors that prepared copies do not cover, and return the rest."""
         failure = None
         try:
-            for key, tensor in self._binding.derive(self._copies.keys()):
+            for key, tensor in self._binding.derive(self._layout.copies.keys()):
                 try:
-                    if live is not None and failure is None:
-                        Copies(self._pairs(buffer, {key: tensor})).run()
+                    if failure is None:
+                        action({key: tensor})
                 except RuntimeError as error:
                     failure = error
         except Exception as error:
             if self._binding.collectives:
                 raise CollectiveError(f"{listing(self._binding.collectives)} failed: {describe(error)}") from error
+            self._read_live()  # It knows better what has changed.
             raise
+        reading, prepared = self._read_live()  # Only now, since deriving may move storage.
         if failure is not None:
             raise failure
-        if live is not None:
-            if buffer not in self._batched:
-                self._batched[buffer] = Copies(self._pairs(buffer, self._steady))
-            self._batched[buffer].run()
-            Copies(self._pairs(buffer, {**live, ZERO: self._zero})).run()
-        copied = (
-            torch.cuda.current_stream(self._gpu).record_event(torch.cuda.Event(blocking=True)) if self._gpu else None
-        )
+        others = {key: local_tensor(key, reading.tensors[key]) for key in prepared.others}
+        action(others | {ZERO: self._zero})
+        return reading, prepared
 
-        def finish() -> None:
-            if copied is not None:
-                copied.synchronize()
-            self._check_finite(buffer)
+    def _read_live(self) -> tuple[Reading, _Prepared]:
+        prepared = self._prepared
+        self._prepared = None  # So that no error or interrupt leaves pointers that the last reading did not vouch for.
+        reading = self._live.read()
+        if prepared is None or reading.moved:
+            local = {key: local_tensor(key, reading.tensors[key]) for key in sorted(self._used)}
+            steady = {key: tensor for key, tensor in local.items() if self._is_steady(key, tensor)}
+            prepared = _Prepared(steady, [key for key in local if key not in steady])
+        self._prepared = prepared
+        return reading, prepared
 
-        return finish
+    def _is_steady(self, key: str, tensor: torch.Tensor) -> bool:
+        return _is_dense(tensor) and not any(copy.steps for copy, _ in self._layout.copies.get(key, ()))
+
+    def _values(self, key: str, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+        """What each of a tensor's copies writes, before the last cast."""
+        copies = self._layout.copies.get(key, [])
+        dense = tensor.contiguous() if copies else tensor
+        for copy, _ in copies:
+            value = dense.as_strided(copy.sizes, copy.from_strides, dense.storage_offset() + copy.from_offset)
+            for step in copy.steps:
+                value = value.to(step) if isinstance(step, torch.dtype) else value + step
+            yield value
+
+    def _pairs(self, buffer: int, tensors: Tensors) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        arena = self.arenas[buffer]
+        for key, tensor in tensors.items():
+            for (copy, dtype), value in zip(self._layout.copies.get(key, []), self._values(key, tensor), strict=True):
+                yield arena.view(dtype).as_strided(copy.sizes, copy.to_strides, copy.to_offset), value
+
+    def move(self, source: int, target: int) -> None:
+        """Copy one buffer, whose snapshot has completed, into another. It does not queue behind training."""
+        with self.side_stream():
+            self.arenas[target].copy_(self.arenas[source])
+            self.synchronize()
+
+    def close(self) -> None:
+        """Give the memory back now, whatever still refers to this object, as a kept exception's frames do."""
+        self.arenas = []
+        self._prepared = None
+        self._direct = {}
+
+    def mark_stream(self) -> Callable[[], None]:
+        """Returns a function that waits, on any thread, for what the current stream has been given so far."""
+        if self._gpu is None:
+            return lambda: None
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self._gpu))
+        return event.synchronize
+
+    def synchronize(self) -> None:
+        if self._gpu:
+            torch.cuda.current_stream(self._gpu).synchronize()
 
     def side_stream(self) -> AbstractContextManager[object]:
         """For background work on the arenas, which must not queue behind training."""
@@ -199,32 +224,51 @@ class Staging:
         work_beside(self._gpu)
         return torch.cuda.stream(self._side_stream)
 
-    def synchronize(self) -> None:
-        if self._gpu:
-            torch.cuda.current_stream(self._gpu).synchronize()
-
-    def _pairs(self, buffer: int, tensors: Tensors) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        targets = self._targets[buffer]
-        for key in filter(targets.__contains__, tensors):
-            tensor = tensors[key].contiguous()
-            start = tensor.storage_offset()
-            for (copy, _), target in zip(self._copies[key], targets[key], strict=True):
-                value = tensor.as_strided(copy.sizes, copy.from_strides, start + copy.from_offset)
-                for step in copy.steps:
-                    value = value.to(step) if isinstance(step, torch.dtype) else value + step
-                yield target, value
-
     def _check_finite(self, buffer: int) -> None:
-        regions = [typed(self.arenas[buffer], *region, dtype) for dtype, region in self._regions.items() if region[1]]
-        probes = [_probe(values) for values in (*regions, *map(self._live_box, self._direct))]
-        if probes and not torch.stack(probes).isfinite().all():
-            bad = {source.name for source, values in self.boxes(buffer) if not values.double().isfinite().all()}
-            if bad:
-                raise PublishError(f"NaN or Inf in {listing(sorted(bad))}")
+        regions = [typed(self.arenas[buffer], *region) for region in self._layout.regions]
+        regions += [self._live_box(index) for index in self._direct if self.sources[index].name not in self._masks]
+        indices = self._mask_indices if finite.surely_finite(regions) else range(len(self.sources))
+        suspects = (
+            finite.Suspect(self._box(buffer, index), self.sources[index].dtype, self.sources[index].name in self._masks)
+            for index in indices
+        )
+        if bad := finite.find_bad(suspects):
+            raise _not_finite({self.sources[indices[place]].name for place in bad})
+
+    def _suspicious(self, tensors: Tensors) -> Tensors:
+        """Without the groups of tensors that a quick look clears."""
+        groups: dict[tuple[torch.dtype, torch.device], dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            groups[tensor.dtype, tensor.device][key] = tensor
+        wire = [region.dtype for region in self._layout.regions if region.dtype in _NORMED]
+        limit = min((torch.finfo(dtype).max for dtype in wire), default=0.0)
+        return {
+            key: tensor
+            for (dtype, _), group in groups.items()
+            if dtype not in _NORMED or not finite.surely_within(list(group.values()), limit)
+            for key, tensor in group.items()
+        }
+
+    def _bad_keys(self, tensors: Tensors) -> set[str]:
+        keys = [key for key in tensors for _ in self._layout.copies.get(key, [])]
+        suspects = (
+            finite.Suspect(value, dtype, key in self._mask_keys)
+            for key, tensor in tensors.items()
+            for (_, dtype), value in zip(self._layout.copies.get(key, []), self._values(key, tensor), strict=True)
+        )
+        return {keys[place] for place in finite.find_bad(suspects)}
 
 
-def _probe(values: torch.Tensor) -> torch.Tensor:
-    """One number that is not finite if any value is not. A sum is the fastest; its own overflow is a false alarm."""
-    if values.element_size() == 1:  # FP8 has no reductions.
-        return torch.stack([part.float().sum() for part in values.split(1 << 22)]).sum()
-    return (torch.stack(values.aminmax()) if values.dtype == torch.float16 else values).sum().float()
+def _devices(local: Tensors) -> tuple[torch.device | None, torch.device]:
+    """This rank's GPU if it has one, and the device that has most of its elements."""
+    sizes = Counter[torch.device]()
+    for tensor in local.values():
+        sizes[tensor.device] += tensor.numel()
+    gpus = [device for device in sizes if device.type == "cuda"]
+    if len(gpus) > 1:
+        raise LayoutError(f"this rank has tensors on several GPUs ({listing(gpus)}); run one process for each")
+    return next(iter(gpus), None), max(sizes, key=sizes.__getitem__, default=CPU)
+
+
+def _not_finite(names: set[str]) -> PublishError:
+    return PublishError(f"NaN or Inf in {listing(sorted(names))}")

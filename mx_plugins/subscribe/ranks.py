@@ -86,11 +86,10 @@ class Ranks:
                     meanwhile = None
                 shard, call = asked[0]
                 job.begin_wait(f"{rank_name(shard)} to confirm {shard.version_id}")
-                reply = in_background(call.result)
-                job.wait_for(reply)
+                job.wait_for(call)
                 asked.popleft()
                 try:
-                    answer = reply.result()
+                    answer = call.result()
                 except RpcError as error:
                     if error.code is not Code.UNIMPLEMENTED:
                         raise SourceError(shard, f"it does not vouch for the bytes that were read: {error}") from None
@@ -118,7 +117,7 @@ class Ranks:
     def _ask(self, shard: pb.Shard, timeout: float) -> Call:
         endpoint = shard.manifest_endpoint
         client = self._clients.get(endpoint) or self._clients.setdefault(endpoint, Client(SLOT, endpoint))
-        return client.start("Serves", timeout, version_id=shard.version_id)
+        return client.start("Serves", timeout, version_id=shard.version_id, manifest_digest=shard.manifest_digest)
 
     def close(self) -> None:
         while self._clients:

@@ -236,7 +236,7 @@ class Receiver:
             if problem := self._control.unusable(version):
                 raise PullError(problem)
             if version.state != pb.STAGING:
-                return self._run.identified(version_id)
+                return Offer(version_id)
             obstacle = "its trainer ranks have not all staged it"
         raise WaitTimeout(f"waited {deadline.seconds:g} s for {version_id}: {obstacle}")
 

@@ -14,7 +14,7 @@ from mx_plugins.protocol.address import unreachable_hint
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, Control
 from mx_plugins.protocol.rpc import RUN, Client, RpcError
 from mx_plugins.protocol.timing import LONG_POLL, Deadline
-from mx_plugins.subscribe.worker import Cancelled, Job, in_background
+from mx_plugins.subscribe.worker import Cancelled, Job
 
 HOLD = 5.0
 """Seconds for which rank 0 keeps a version READY for us. After that our lease protects it."""
@@ -144,10 +144,9 @@ class RunClient:
             wait_seconds=wait,
             hold_seconds=hold,
         )
-        answer = in_background(call.result)
         self._polling = True
         try:
-            job.wait_for(answer)
+            job.wait_for(call)
         except Cancelled:
             call.cancel()
             self.release_hold()  # It may have been granted at that very moment.
@@ -155,7 +154,7 @@ class RunClient:
         finally:
             self._last_contact = time.monotonic()
             self._polling = False
-        reply = answer.result()
+        reply = call.result()
         if reply.ended:
             self.ended = True
             self.doubt()
@@ -170,16 +169,6 @@ class RunClient:
             shards=pb.ListShardsReply.FromString(reply.shards).shards,
             held_until=time.monotonic() + hold,
         )
-
-    def identified(self, version_id: str) -> Offer:
-        """A version with its run and step, if the model's newest run made it."""
-        self.doubt()
-        with suppress(RpcError, _NoRun):
-            link = self._link_to_newest_run(ANSWER_SECONDS)
-            for version in link.client.call("Status", ANSWER_SECONDS, run_id=link.run.run_id).versions:
-                if version.id == version_id:
-                    return Offer(version_id, link.run.run_id, version.step)
-        return Offer(version_id)
 
     def doubt(self) -> None:
         """Look for a newer run before asking this one again."""

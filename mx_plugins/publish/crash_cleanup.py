@@ -4,15 +4,13 @@ SIGTERM, SIGKILL and crashes run no Python, and a signal handler would wait behi
 in. So a shell waits on a pipe from rank 0, and runs this module if the pipe closes without a word.
 """
 
-import atexit
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from mx_plugins.errors import MxError
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol import runs
 from mx_plugins.protocol.control import Control
@@ -20,16 +18,16 @@ from mx_plugins.protocol.control import Control
 _WAITER = (
     'trap "" HUP INT TERM; ids=; while read -r line; do [ "$line" = done ] && exit; ids=$line; done; exec "$@" "$ids"'
 )
+_active: set["CrashCleanup"] = set()
 
 
-class Janitor:
-    """`retire` is for an exit that does run Python: a container may not outlive its main process."""
+class CrashCleanup:
+    """The shell that waits beside rank 0."""
 
-    def __init__(self, address: str, model_name: str, run_id: str, retire: Callable[[], None]) -> None:
-        self._retire, self._pid = retire, os.getpid()
+    def __init__(self, address: str, model_name: str, run_id: str) -> None:
         path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
         self._waiter = subprocess.Popen(
-            ["/bin/sh", "-c", _WAITER, "mx-janitor", sys.executable, "-m", __name__, address, model_name, run_id],
+            ["/bin/sh", "-c", _WAITER, "mx-cleanup", sys.executable, "-m", __name__, address, model_name, run_id],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -37,13 +35,7 @@ class Janitor:
             env=os.environ | {"PYTHONPATH": path},
             start_new_session=True,
         )
-        atexit.register(self._at_exit)
-
-    def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            with suppress(MxError):
-                self._retire()
-            self.dismiss()
+        _active.add(self)
 
     def watch(self, version_ids: Sequence[str]) -> None:
         """An orchestrator's ids follow no pattern, so they cannot be searched for."""
@@ -55,13 +47,26 @@ class Janitor:
             self._waiter.stdin.write(f"{line}\n".encode())
 
     def dismiss(self) -> None:
-        atexit.unregister(self._at_exit)
+        _active.discard(self)
         with self._waiter:
             self._tell("done")
 
+    def disown(self) -> None:
+        """In a forked child, whose copy of the pipe would keep the shell waiting after rank 0 has died."""
+        assert self._waiter.stdin
+        self._waiter.stdin.close()
+
+
+def _disown_all() -> None:
+    while _active:
+        _active.pop().disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
 
 def main(address: str, model_name: str, run_id: str, watched: str) -> None:
-    with closing(Control(address, model_name, pb.TRAINER, "janitor")) as control:
+    with closing(Control(address, model_name, pb.TRAINER, "cleanup")) as control:
         for uid in watched.split():
             control.retire(bytes.fromhex(uid).decode())
         if (run := runs.newest_run(control)) and run.run_id == run_id:

@@ -1,0 +1,237 @@
+"""The last good version stays READY until its successor is, and a step waits for no server."""
+
+import queue
+import socket
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
+from unittest.mock import patch
+
+import pytest
+import torch
+from support import assert_same, control, leased, manifests, publisher, ready_versions, until
+
+from mx_plugins import ControlServer, LayoutError, PublishError, Subscriber
+from mx_plugins.protocol import refit_pb2 as pb
+from mx_plugins.protocol.control import Control
+from mx_plugins.publish.staging import Staging
+from mx_plugins.testing.launch import free_port
+
+
+@pytest.fixture
+def state():
+    return {"w": torch.zeros(1000)}
+
+
+def publish(trainer, state, step, **options):
+    state["w"].fill_(step)
+    publication = trainer.publish(step, **options)
+    publication.wait()
+    return publication
+
+
+def newest(url):
+    with Subscriber("m", url) as reader:
+        weights = reader.pull(timeout=10)
+    assert weights.tensors["w"].unique().tolist() == [weights.step]
+    return weights.step
+
+
+@pytest.mark.parametrize("slow_reader", [False, True])
+@pytest.mark.parametrize("buffers", [1, 2])
+@pytest.mark.parametrize("fault", ["nan", "overflow", "freed"])
+def test_a_bad_step_leaves_the_last_good_version(url, state, buffers, slow_reader, fault):
+    with publisher(url, buffers=buffers + slow_reader, dtype="float16") as trainer, ExitStack() as stack:
+        trainer.bind(state)
+        first = publish(trainer, state, 0)
+        if slow_reader:
+            stack.enter_context(leased(url, first.version_id))
+        good = publish(trainer, state, 1)
+        state["w"][-1] = {"nan": torch.nan, "overflow": 1e5, "freed": 0}[fault]
+        if fault == "freed":
+            state["w"].untyped_storage().resize_(0)
+        for step in (2, 3, 4):
+            with pytest.raises(LayoutError if fault == "freed" else PublishError):
+                trainer.publish(step).wait()
+            with control(url) as client:
+                assert client.version(good.version_id).state == pb.READY
+        assert newest(url) == 1
+        state["w"].untyped_storage().resize_(4000)
+        publish(trainer, state, 5)
+        assert newest(url) == 5 and trainer.stats.failures == 3
+
+
+def test_a_step_that_is_skipped_for_two_slow_readers_leaves_the_newest_readable(url, state):
+    with publisher(url) as trainer, ExitStack() as stack:
+        trainer.bind(state)
+        for step in (0, 1):
+            stack.enter_context(leased(url, publish(trainer, state, step).version_id))
+        state["w"].fill_(2)
+        for step in range(2, 12):
+            assert trainer.publish(step, wait=False).version_id is None
+            assert newest(url) == 1
+        run_id = publish_after(stack, trainer, state, 12).split("/")[1]
+        until(lambda: len(ready_versions(url, run_id)) == 1)
+
+
+def publish_after(leases, trainer, state, step):
+    leases.close()
+    return publish(trainer, state, step).version_id
+
+
+def test_a_follower_is_not_given_a_snapshot_again_under_its_new_id(url, state):
+    with publisher(url, buffers=1) as trainer, Subscriber("m", url) as reader:
+        trainer.bind(state)
+        first = publish(trainer, state, 0)
+        versions = reader.follow(timeout=20)
+        assert next(versions).step == 0
+        with leased(url, first.version_id):
+            assert trainer.publish(1, wait=False).version_id is None
+            with Subscriber("m", url) as other:
+                assert other.pull().version_id != first.version_id
+        threading.Timer(0.3, publish, [trainer, state, 2]).start()
+        assert next(versions).step == 2
+        versions.close()
+
+
+def test_a_restarted_control_plane_gets_the_last_version_back_without_a_step(state):
+    port = free_port()
+    with ControlServer(port=port) as server:
+        trainer = publisher(server.address, timeout=2)
+        trainer.bind(state)
+        publish(trainer, state, 7)
+    state["w"].fill_(8)
+    with ControlServer(port=port), trainer:
+        assert newest(server.address) == 7
+
+
+class LateGpu:
+    """Steps take `seconds` each and run in order, while the host enqueues up to `ahead` of them."""
+
+    def __init__(self, seconds, ahead):
+        self.seconds, self.ends = seconds, [0.0] * ahead
+
+    def enqueue_step(self):
+        sleep_until(self.ends.pop(0) if len(self.ends) > 1 else self.ends[0])
+        self.ends.append(max(self.ends[-1], time.monotonic()) + self.seconds)
+
+    def mark_stream(self):
+        end = self.ends[-1]
+        return lambda: sleep_until(end)
+
+
+def sleep_until(moment):
+    time.sleep(max(moment - time.monotonic(), 0))
+
+
+@contextmanager
+def sampling(url, run_id):
+    """Yields a list that is filled with whether some version is READY. Ids rise, so the search runs upwards."""
+    samples, stop = [], threading.Event()
+
+    def sample():
+        first = 1
+        with control(url) as client:
+            while not stop.wait(0.005):
+                number = first
+                while (version := client.version(f"m/{run_id}/{number}")) and version.state != pb.READY:
+                    first += version.state == pb.RELEASING and number == first
+                    number += 1
+                samples.append(version is not None)
+
+    (thread := threading.Thread(target=sample)).start()
+    try:
+        yield samples
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("buffers", [2, 3])
+@pytest.mark.parametrize("late", [1, 3])
+def test_copies_that_complete_steps_late_cost_no_step_and_leave_no_gap(url, state, late, buffers):
+    gpu = LateGpu(0.4, late + 1)
+    with publisher(url, buffers=buffers) as trainer, Subscriber("m", url) as reader:
+        trainer.bind(state)
+        run_id = publish(trainer, state, 0).version_id.split("/")[1]
+        with patch.object(Staging, "mark_stream", lambda _: gpu.mark_stream()), sampling(url, run_id) as samples:
+            for step in range(1, 8):
+                gpu.enqueue_step()
+                state["w"].fill_(step)
+                publication = trainer.publish(step, wait=False)
+                assert time.monotonic() < gpu.ends[-1], "the GPU ran out of work"
+            publication.wait()
+        assert (trainer.stats.skips, trainer.stats.failures) == (0, 0)
+        assert len(samples) > 20 and all(samples)
+        assert_same(reader.pull().tensors, state)
+
+
+def test_a_stock_reader_keeps_its_addresses_while_bad_steps_displace_nothing(url, state):
+    with publisher(url) as trainer, Subscriber("m", url) as reader:
+        trainer.bind(state)
+        publish(trainer, state, 0)
+        seen = []
+        for step in range(1, 11):
+            publication = publish(trainer, state, step)
+            seen += manifests(url, publication.version_id)  # By the call that a stock reader makes.
+            state["w"].fill_(torch.nan)
+            with pytest.raises(PublishError):
+                trainer.publish(step).wait()
+            weights = reader.pull()
+            assert weights.version_id == publication.version_id and weights.tensors["w"].unique().tolist() == [step]
+    assert seen == [seen[0]] * 10
+
+
+@contextmanager
+def delaying(url, delay):
+    """A proxy that holds each answer back for `delay[0]` seconds."""
+
+    def forward(source, pending, late):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                pending.put((time.monotonic() + delay[0] * late, data))
+        pending.put(None)
+
+    def send(pending, target):
+        with suppress(OSError), target:
+            while item := pending.get():
+                sleep_until(item[0])
+                target.sendall(item[1])
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", int(url.split(":")[1])))
+                for source, target, late in ((near, far, False), (far, near, True)):
+                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    pending = queue.SimpleQueue()
+                    threading.Thread(target=forward, args=[source, pending, late], daemon=True).start()
+                    threading.Thread(target=send, args=[pending, target], daemon=True).start()
+
+    with closing(socket.create_server(("127.0.0.1", 0))) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_step_makes_no_control_call_and_versions_keep_coming_from_a_distant_plane(url, state):
+    delay, callers, call = [0.0], set(), Control._call
+
+    def noting(*args, **fields):
+        callers.add(threading.current_thread().name)
+        return call(*args, **fields)
+
+    with delaying(url, delay) as distant, publisher(distant) as trainer:
+        trainer.bind(state)
+        publish(trainer, state, 0)
+        delay[0], made, waited = 0.3, [], []
+        with patch.object(Control, "_call", noting):
+            for step in range(1, 21):
+                time.sleep(0.2)
+                state["w"].fill_(step)
+                made += [step] * bool(trainer.publish(step, wait=False).version_id)
+                waited.append(trainer.stats.blocked_seconds)
+        assert len(made) >= 3 and trainer.stats.failures == 0 and newest(url) >= made[-2]
+        assert max(waited) < delay[0]
+        assert callers and not callers & {"MainThread", "mx-publish"}
+        delay[0] = 0.0
