@@ -130,18 +130,13 @@ def test_integer_and_boolean_tensors_are_published_as_they_are(url, staging):
     assert_same(tensors, copy.deepcopy(model).half().state_dict())
 
 
-def test_what_has_no_elements_by_design_is_not_taken_for_emptied():
+def test_what_has_no_elements_by_design_is_not_taken_for_emptied(url):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 0))
     model.marker = nn.Parameter(torch.empty(0))
     model.register_buffer("weight_cache", torch.empty(0, dtype=torch.int32))
-    expected = {
-        "marker": ((0,), torch.bfloat16),
-        "weight_cache": ((0,), torch.int32),
-        "1.weight": ((0, 2), torch.bfloat16),
-        "1.bias": ((0,), torch.bfloat16),
-    }
+    expected = copy.deepcopy(model).bfloat16().state_dict()
     for bound in (model, model.state_dict()):
-        assert bind_plain(bound, PublishConfig(dtype="bfloat16"), (), ()).layout.empties == expected
+        assert_same(published(url, bound, dtype="bfloat16"), expected)
 
 
 @pytest.mark.parametrize("as_dict", [False, True])
@@ -167,6 +162,12 @@ def test_a_tie_that_the_checkpoint_itself_undid_is_no_fault(url, tmp_path):
     model.lm_head.weight = nn.Parameter(model.lm_head.weight + 1)
     model.save_pretrained(tmp_path)
     assert_same(published(url, type(model).from_pretrained(tmp_path)), saved(model))
+
+
+def test_a_state_dict_hook_that_gives_copies_is_asked_at_every_publish(url):
+    model = nn.Linear(600, 600)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update({k: 2 * v for k, v in state.items()}))
+    assert_same(published(url, model, shift(model), shift(model), shift(model)), model.state_dict())
 
 
 def test_copies_from_a_hook_do_not_hide_a_tie():

@@ -112,3 +112,35 @@ def test_a_head_that_the_export_would_drop_as_tied_is_refused_if_it_is_not(titan
     TinyJob(hf_config={"tie_word_embeddings": True}, mx=on_policy(url)).write(tmp_path)
     with pytest.raises(RuntimeError, match=r"leaves out lm_head\.weight as tied to the embedding"):
         titan_launchers("0.4.0").run(1, train_with_the_tie_undone, tmp_path)
+
+
+def train_with_tables(folder):
+    """Gives the Llama an integer, a boolean and an empty buffer, which its export passes on."""
+    from torchtitan.models.llama3.state_dict_adapter import Llama3StateDictAdapter as Adapter
+
+    from mx_plugins.testing.torchtitan.recipe import RecordingEngine
+
+    load, to_hf = RecordingEngine.load_checkpoint, Adapter.to_hf
+
+    def add_and_load(engine):
+        for name, tensor in TABLES.items():
+            engine.model_parts[0].register_buffer(name, tensor)
+        return load(engine)
+
+    def export(adapter, state):
+        tables = {name: state.pop(name) for name in TABLES if name in state}
+        return to_hf(adapter, state) | tables
+
+    RecordingEngine.load_checkpoint = add_and_load
+    Adapter.to_hf = export
+    train_titan(folder)
+
+
+TABLES = {"routes": torch.arange(6).view(2, 3), "mask": torch.tensor([True, False]), "unused": torch.ones(0, 4)}
+
+
+def test_integer_boolean_and_empty_tensors_are_published_as_exported(titan_launchers, url, tmp_path):
+    TinyJob(steps=1, mx=on_policy(url, verify=True), export_steps=[1]).write(tmp_path)
+    versions = follow_job(titan_launchers("0.4.0").start(2, train_with_tables, tmp_path), url)
+    assert_exported(versions, tmp_path, [1])
+    assert TABLES.keys() <= versions[1].tensors.keys()
