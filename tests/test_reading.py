@@ -181,9 +181,11 @@ def test_floats_are_refused_exactly_if_they_would_turn_infinite(data, source, dt
     assert refused(values, dtype) == (values.to(dtype).isinf().sum() > values.isinf().sum())
 
 
-def test_integer_and_boolean_tensors_come_back(publish, reader):
+def test_integer_boolean_and_empty_tensors_come_back(publish, reader):
     state = {
         "w": torch.randn(3),
+        "empty": torch.ones(0, 4),
+        "also empty": torch.ones(0, dtype=torch.int32),
         "table": torch.tensor([[(1 << 60) + 1, -5]]),
         "mask": torch.tensor([True, False, True]),
     }
