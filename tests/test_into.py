@@ -1,7 +1,9 @@
 """`into=` a live module: through wrappers and adapters, and never so that its outputs are not the version's."""
 
 import copy
+import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import peft
 import pytest
@@ -131,6 +133,17 @@ def test_slices_take_any_boxes_into_any_views(url):
         assert reader.plans_made == 1
     state["k"][:, 0] = 0
     assert torch.equal(fused.t(), torch.cat([state["q"][3:], state["k"]]).double()) and scale == 2
+
+
+def test_the_documented_slices_hold_the_second_half_of_each_projection(url):
+    page = (Path(__file__).parents[1] / "docs/targets.md").read_text()
+    example = next(block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Slice" in block)
+    source = llama()
+    with reading(url, source) as reader:
+        names = {"subscriber": reader, "torch": torch}
+        exec(example, names)
+    attention = source.model.layers[0].self_attn
+    assert torch.equal(names["fused"], torch.cat([attention.q_proj.weight[16:], attention.k_proj.weight[16:]]))
 
 
 class Counting(nn.BatchNorm1d):

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from mx_plugins.checkpoint import fsdp1
-from mx_plugins.checkpoint.unwrap import AdaptedLayer, Unwrapped, unwrap
+from mx_plugins.checkpoint.unwrap import AdaptedLayer, Unwrapped, own_class, unwrap
 from mx_plugins.errors import LayoutError
 from mx_plugins.layout.shards import is_plain, local_tensor
 
@@ -88,8 +88,10 @@ def _check_no_copies(module: torch.nn.Module, found: Unwrapped) -> None:
 
 
 def _check_no_prompt(wrapper: Any) -> None:
-    config = getattr(wrapper, "active_peft_config", None) if hasattr(type(wrapper), "active_peft_config") else None
-    if config and (config.is_prompt_learning or config.is_adaption_prompt):
+    if not hasattr(type(wrapper), "active_peft_config"):  # Of the class, since wrappers forward attributes.
+        return
+    config = wrapper.active_peft_config
+    if config.is_prompt_learning or config.is_adaption_prompt:
         raise LayoutError(
             f"the target has a {config.peft_type.value} adapter, so its outputs would not be the version's; "
             "pass its base model"
@@ -105,8 +107,9 @@ def _check_adds_nothing(layer: AdaptedLayer, tensors: Mapping[str, torch.Tensor]
     for adapter in module.merged_adapters or module.active_adapters:
         if not any(adapter in getattr(module, store, ()) for store in module.adapter_layer_names):
             continue
-        if type(module).__module__ != "peft.tuners.lora.layer" or adapter in module.lora_variant:
-            kind = type(module.lora_variant[adapter] if adapter in getattr(module, "lora_variant", ()) else module)
+        variant = getattr(module, "lora_variant", {}).get(adapter)
+        kind = type(variant) if variant else own_class(type(module))
+        if kind.__module__ != "peft.tuners.lora.layer":
             raise LayoutError(f"{place} has the adapter {adapter!r} ({kind.__module__}.{kind.__name__}), {_REMEDY}")
         for store in _ZERO_AT_FIRST:
             for suffix in ("", ".weight", ".bias"):
