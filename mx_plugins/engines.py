@@ -14,6 +14,10 @@ TESTED = {
 }
 """By extra, which is also the name that the engine is imported under."""
 
+VLLM_RELEASE = "0.36"
+"""The only one that the plugin runs in. It rests on vLLM's load plans, which are internal."""
+VLLM_LOAD_FORMAT = "mx_plugins"
+
 
 def installed_version(package: str) -> str | None:
     return next((found.version for found in distributions(name=package)), None)

@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "torchtitan": BASE | {"checkpoint", "layout", "publish"},
     "megatron": BASE | {"checkpoint", "layout", "publish"},
     "serving": CORE | {"subscribe"},
+    "vllm": BASE | {"layout", "serving"},
     "cli": CORE | {"serving", "subscribe"},
     "__init__": CORE | {"publish", "serving", "subscribe"},
 }
@@ -37,7 +38,7 @@ ONLY_IN = {
     "grpc": ("protocol/rpc.py",),
     "modelexpress": ("testing/",),
     "modelexpress_rl": ("testing/",),
-    "vllm": ("testing/",),
+    "vllm": ("vllm/", "testing/"),
     "ray": (),
 }
 

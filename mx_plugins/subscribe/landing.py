@@ -12,6 +12,7 @@ from mx_plugins.layout.bulk import Tuples, dot, run_starts
 from mx_plugins.layout.read_plan import WantedBoxes, plan_reads
 from mx_plugins.subscribe.casts import Cast, CastCheck
 from mx_plugins.subscribe.catalog import Catalog, SlotTable
+from mx_plugins.subscribe.portion import Scratch
 from mx_plugins.subscribe.targets import Slice
 from mx_plugins.transport.base import Batch
 from mx_plugins.transport.memory import ALIGNMENT, Copies, SpreadCopies, allocate, memory_kind, work_beside
@@ -53,21 +54,25 @@ class Landing:
         catalog: Of the version.
         slices: As `Targets.slices` returns them.
         direct: Let bytes land in the slices themselves, unless they need a cast or would arrive in narrow rows.
+        memory: Where the other bytes land. By default each of the slices' devices gets new scratch memory.
     """
 
-    def __init__(self, catalog: Catalog, slices: Sequence[Slice], direct: bool) -> None:
+    def __init__(self, catalog: Catalog, slices: Sequence[Slice], direct: bool, memory: Scratch | None = None) -> None:
         self._slices = slices
         self._dtypes = [catalog.specs[each.name].dtype for each in slices]
         devices = list(dict.fromkeys(each.tensor.device for each in slices))
         self.gpus = [device for device in devices if device.type == "cuda"]
         if self.gpus:
             work_beside(self.gpus[0])
+        if memory:
+            devices = [memory.device]
         twins = _twins(slices)
         wanted = self._wanted_boxes(catalog, devices, direct, twins)
         self._plan = plan_reads(catalog.boxes, wanted, ALIGNMENT)
         self.bytes_read = self._plan.nbytes
 
-        scratch = [allocate(size, device) for size, device in zip(self._plan.scratch_bytes, devices, strict=True)]
+        sizes = zip(self._plan.scratch_bytes, devices, strict=True)
+        scratch = [memory.take(size) if memory else allocate(size, device) for size, device in sizes]
         self._blocks = scratch + [each.tensor for each in slices]
         used = np.unique(self._plan.spans.block).tolist()
         self.scratch = [self._blocks[block] for block in used if block < len(scratch)]
@@ -101,7 +106,7 @@ class Landing:
             shape=Tuples.of([view.shape for view in views]).rows(width, 1),
             strides=Tuples.of([view.stride() for view in views]).rows(width, 1),
             itemsize=np.array([dtype.itemsize for dtype in self._dtypes], np.int64),
-            device=np.array([devices.index(view.device) for view in views], np.int64),
+            device=np.array([devices.index(view.device) if len(devices) > 1 else 0 for view in views], np.int64),
             direct=may_be_direct,
         )
 

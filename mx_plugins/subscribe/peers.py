@@ -11,6 +11,7 @@ from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.subscribe.catalog import Catalog, SlotTable
 from mx_plugins.subscribe.host_tensors import HostTensors
 from mx_plugins.subscribe.landing import Landing
+from mx_plugins.subscribe.portion import Portion
 from mx_plugins.subscribe.ranks import Ranks, SourceError, Timeouts
 from mx_plugins.subscribe.targets import Targets
 from mx_plugins.subscribe.worker import Job
@@ -78,6 +79,10 @@ class Route:
     def serves(self, key: object) -> bool:
         return self.key == key and not (self.host_tensors and self.host_tensors.in_use)
 
+    def release(self) -> None:
+        self.to_scratch.release()
+        self.to_slices.release()
+
 
 class Peers:
     """The trainer ranks that a reader reads from, and its plans for their layout.
@@ -94,6 +99,7 @@ class Peers:
         self._agents: set[str] = set()
         self._routes: list[Route] = []
         """Least recently used first."""
+        self._portion_routes: dict[Portion, Route] = {}
         self.catalog: Catalog
         """Of the tables that were last loaded."""
         self.ranks = Ranks()
@@ -156,6 +162,23 @@ class Peers:
                 kept = _PLANS_KEPT - 1 if wanted is None else 0
                 host_tensors = HostTensors(catalog, wanted or catalog.specs, spare=self._keep_routes(kept))
                 landing = Landing(catalog, host_tensors.slices(), direct=True)
+        return self._with_legs(key, transport_class, landing, host_tensors)
+
+    def portion_routes(self, transport_name: str, portions: Sequence[Portion]) -> list[Route]:
+        """The plans for these portions. Those of any others are dropped."""
+        transport_class = find_transport(transport_name)
+        for portion in self._portion_routes.keys() - set(portions):
+            self._portion_routes.pop(portion).release()
+        with paused_gc():
+            for portion in portions:
+                if portion not in self._portion_routes:
+                    landing = Landing(self.catalog, portion.slices, portion.direct, portion.scratch)
+                    self._portion_routes[portion] = self._with_legs(portion, transport_class, landing, None)
+        return [self._portion_routes[portion] for portion in portions]
+
+    def _with_legs(
+        self, key: object, transport_class: type[Transport], landing: Landing, host_tensors: HostTensors | None
+    ) -> Route:
         self.plans_made += 1
         if self.transport is None:
             self.transport = transport_class(self._host)
@@ -168,8 +191,7 @@ class Peers:
         spare = None
         while len(self._routes) > count:
             route = self._routes.pop(0)
-            route.to_scratch.release()
-            route.to_slices.release()
+            route.release()
             spare = route.host_tensors
         return spare
 
@@ -180,4 +202,5 @@ class Peers:
         self.transport = None
         self.ranks.close()
         self._routes = []
+        self._portion_routes = {}
         self._agents = set()

@@ -42,6 +42,8 @@ class Request:
     newer: bool = False
     """Not the version that was last installed."""
     until_end: bool = False
+    offer: Offer | None = None
+    """A READY version that someone else has found, and has rank 0 hold. Rank 0 hears nothing of this reader."""
 
 
 @dataclass(frozen=True)
@@ -197,6 +199,8 @@ class Receiver:
 
     def _receive(self, job: Job[Any], request: Request, read: Callable[[Session], T]) -> Received[T]:
         deadline = Deadline(request.wait_seconds)
+        if request.offer is not None:
+            return self._read(job, request.offer, request, read)
         if request.version_id is not None:
             return self._read(job, self._wait_until_staged(job, request.version_id, deadline), request, read)
         if request.following:

@@ -64,6 +64,10 @@ class RunClient:
         """Whether the trainer counts this reader for `max_lag_steps`, and waits for it before it closes."""
         self.error = ""
         """Why the last attempt failed, for `mx-plugins status`."""
+        self.pause_seconds = 0.0
+        """How long a server's last swap stopped it, for `mx-plugins status`."""
+        self.obstacle = ""
+        """Why the last wait could not reach a running trainer. Empty if it did."""
         self.ended = False
         """A run has told us that it is closing, and that we have its last version."""
 
@@ -104,12 +108,14 @@ class RunClient:
                 job.waiting_for = f"{model}: its trainer, whose rank 0 is at {link.run.endpoint}, has nothing new"
                 if offer := self._poll(job, link, deadline.left(LONG_POLL), min_step, newer, hold):
                     return offer
+                self.obstacle = ""
             except (RpcError, _NoRun) as error:
                 self.doubt()
                 obstacle = str(error)
                 if link:
                     obstacle += unreachable_hint(link.run.endpoint, self._control.address)
                 job.waiting_for = f"{model}: {obstacle}"
+                self.obstacle = obstacle
         if until_end and self.ended:
             return None
         wanted = "a newer version" if newer else "a version"

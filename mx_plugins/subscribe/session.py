@@ -18,6 +18,7 @@ from mx_plugins.subscribe.catalog import Catalog, SlotTable
 from mx_plugins.subscribe.landing import Landing, Streams
 from mx_plugins.subscribe.lease import Lease
 from mx_plugins.subscribe.peers import Leg, Peers, Wanted
+from mx_plugins.subscribe.portion import Portion
 from mx_plugins.subscribe.ranks import SourceError, rank_name
 from mx_plugins.subscribe.run_client import HOLD, Offer
 from mx_plugins.subscribe.targets import Target, Targets
@@ -136,6 +137,50 @@ class Session:
         """
         return self._with_failover(lambda: self._read(wanted, direct, streams or {}, last))
 
+    def prefetch_portions(self, portions: Sequence[Portion]) -> list[Landing]:
+        """Plan for each portion, and do all that leaves its slices alone. Returns their landings.
+
+        They are then ready to be installed, except for direct ones, which are only planned and checked.
+        """
+
+        def fetch() -> list[Landing]:
+            tables = self.peers.load(self.job, self.shards, self._timeout_of)
+            routes = self.peers.portion_routes(tables[0].header.transport, portions)
+            for portion, route in zip(portions, routes, strict=True):
+                if route.landing.has_checks or not portion.direct:
+                    self._transfer(route.to_scratch, tables)
+                    route.landing.check()
+                if portion.direct:
+                    route.release()
+            landings = [route.landing for route in routes]
+            self._confirm({slot for landing in landings for slot in landing.slots}, last=False)
+            return landings
+
+        return self._with_failover(fetch)
+
+    def fill_portions(self, portions: Sequence[Portion], wanted: Sequence[int], filled: Callable[[int], None]) -> None:
+        """Read direct portions into their slices, one after another. After an error the slices may hold anything.
+
+        Args:
+            portions: As they were given to `prefetch_portions`.
+            wanted: The indices of those to fill now.
+            filled: Called with each index, before the next portion may overwrite memory that the two share.
+        """
+
+        def fill() -> None:
+            tables = self.peers.load(self.job, self.shards, self._timeout_of)
+            routes = self.peers.portion_routes(tables[0].header.transport, portions)
+            for number in wanted:
+                route = routes[number]
+                self._transfer(route.to_scratch, tables)
+                self._transfer(route.to_slices, tables)
+                route.release()  # The scratch memory is shared, and the slices may get other pages after a sleep.
+                route.landing.install()
+                filled(number)
+            self._confirm({slot for number in wanted for slot in routes[number].landing.slots}, last=False)
+
+        self._with_failover(fill)
+
     def _with_failover(self, action: Callable[[], T]) -> T:
         """Call `action`, and again without each replica that it blames."""
         self._deadline = Deadline(self._timeout)
@@ -163,12 +208,12 @@ class Session:
         self._transfer(route.to_scratch, tables)
         if route.host_tensors:
             self._transfer(route.to_slices, tables)
-            self._confirm(landing, last)
+            self._confirm(landing.slots, last)
             return Arrived(landing, route.host_tensors.lend())
 
         assert isinstance(wanted, Targets)
         if landing.has_checks or not landing.written_directly:
-            self._confirm(landing, last and not landing.written_directly)
+            self._confirm(landing.slots, last and not landing.written_directly)
             landing.check()
         if landing.written_directly:
             landing.wait_for(streams)
@@ -177,7 +222,7 @@ class Session:
             self._transfer(route.to_slices, tables)
             # The caller may free this memory and get other pages at the same address, which nothing here could see.
             route.to_slices.release()
-            self._confirm(landing, last)
+            self._confirm(landing.slots, last)
         return Arrived(landing, wanted.tensors)
 
     def _transfer(self, leg: Leg, tables: Sequence[SlotTable]) -> None:
@@ -212,9 +257,9 @@ class Session:
 
         return waiting
 
-    def _confirm(self, landing: Landing, last: bool) -> None:
+    def _confirm(self, slots: set[int], last: bool) -> None:
         shards = self.shards
-        served = [shards[slot] for slot in sorted(landing.slots)] or shards[:1]
+        served = [shards[slot] for slot in sorted(slots)] or shards[:1]
         # Without a lease, only rank 0's hold keeps the ranks vouching, and no mirror could be read instead.
         still_held = self.offer.held_until - time.monotonic() > HOLD / 2
         meanwhile = self._release if last and still_held and not self._mirrored else None

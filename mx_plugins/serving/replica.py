@@ -1,0 +1,175 @@
+"""One worker's weights, as a follower's: reading the next version while they serve, and swapping it in."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from mx_plugins.errors import MxError, PullError
+from mx_plugins.layout.box import Shape
+from mx_plugins.layout.bulk import paused_gc
+from mx_plugins.serving.batches import Batch, Batcher
+from mx_plugins.serving.coverage import Contract
+from mx_plugins.serving.model import Model, Placement, Specs
+from mx_plugins.serving.server import Answer, Version
+from mx_plugins.serving.settings import ServerSettings
+from mx_plugins.subscribe.landing import Landing
+from mx_plugins.subscribe.receiver import Received, Receiver, Request
+from mx_plugins.subscribe.run_client import Offer
+from mx_plugins.subscribe.session import Session
+from mx_plugins.subscribe.worker import Job
+from mx_plugins.transport.memory import work_beside
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Prefetched:
+    """A version that is proved to fit and, unless `prefetch` is off, has arrived."""
+
+    version: Version
+    batches: list[Batch]
+    landings: list[Landing]
+    skipped: list[str]
+
+
+class Replica:
+    """Lives in a worker. Call it between the model's steps, on their thread; it reads on a thread of its own.
+
+    Args:
+        model: The engine's hooks.
+        settings: The server's.
+    """
+
+    def __init__(self, model: Model, settings: ServerSettings) -> None:
+        self.model = model
+        self.version: Version | None = None
+        """What the weights hold, unless they hold nothing whole."""
+        self._settings = settings
+        self._direct = settings.prefetch == "off"
+        self._receiver = Receiver(settings.model_name, settings.server_url, settings.timeout)
+        self._device: torch.device
+        self._contract: Contract
+        self._batcher: Batcher
+        self._job: Job[Received[_Prefetched]] | None = None
+        self._prefetched: _Prefetched | None = None
+        self._answer = Answer()
+        """To the last `prefetch`, once its job has ended."""
+
+    def describe(self, version: Version) -> Specs:
+        """A version's tensors, for `Model.place`."""
+        return self._in_session(version, lambda session: session.catalog().specs)
+
+    def adopt(self, specs: Specs, placement: Placement, reaches: Sequence[Mapping[str, Shape]]) -> None:
+        """Take a placement, before the first `prefetch`. The arguments are those of `Contract`."""
+        self._contract = Contract(specs, placement, reaches)
+        self._batcher = Batcher(placement, self._settings.prefetch)
+        self._device = placement.device
+
+    def prefetch(self, version: Version) -> None:
+        """Start to check and read a version, and return at once. The weights are not touched."""
+        if self._job is not None:
+            self._job.cancel()
+            self._job = None
+            self._prefetched = None  # That read may have overwritten it.
+        if self._prefetched and self._prefetched.version == version and not self._direct:
+            self._answer = self._success(self._prefetched)
+            return
+        self._job = self._receiver.fetch_job(self._request(version), lambda session: self._read(session, version))
+        self._receiver.start(self._job)
+
+    def _read(self, session: Session, version: Version) -> _Prefetched:
+        """On the reader's thread."""
+        if self._device.type == "cuda":
+            work_beside(self._device)
+        catalog = session.catalog()
+        skipped = self._contract.check(catalog.specs)
+        self._prefetched = None  # Its bytes are about to be overwritten.
+        with paused_gc():
+            batches = self._batcher.batches(catalog.specs, catalog.ties)
+        landings = session.prefetch_portions([batch.portion for batch in batches])
+        return _Prefetched(version, batches, landings, skipped)
+
+    def poll(self) -> Answer:
+        """How the last `prefetch` stands."""
+        job = self._job
+        if job is not None:
+            if not job.done:
+                return Answer(pending=True)
+            self._job = None
+            try:
+                self._prefetched = job.take().value
+                self._answer = self._success(self._prefetched)
+            except Exception as error:
+                self._answer = Answer.of(error)
+        return self._answer
+
+    def _success(self, prefetched: _Prefetched, *, touched: bool = False) -> Answer:
+        bytes_read = sum(landing.bytes_read for landing in prefetched.landings)
+        return Answer(touched=touched, bytes_read=bytes_read, skipped=prefetched.skipped)
+
+    def install(self, version: Version) -> Answer:
+        """Swap in a version that has been prefetched. The model must not run meanwhile, nor after a failure."""
+        prefetched = self._prefetched
+        if self._job is not None or prefetched is None or prefetched.version != version:
+            return Answer.of(PullError(f"{version.version_id} has not been prefetched"))
+        self.version = None
+        try:
+            with paused_gc(), self.model.reloading():
+                self._write(prefetched)
+            self._synchronize()
+        except Exception as error:
+            if not isinstance(error, MxError):
+                logger.exception("The swap to step %s failed", version.step)
+            return Answer.of(error, touched=True)
+        self.version = version
+        return self._success(prefetched, touched=True)
+
+    def _write(self, prefetched: _Prefetched) -> None:
+        batches = prefetched.batches
+        for_loader = [number for number, batch in enumerate(batches) if batch.whole]
+
+        def whole_tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            for number in for_loader:
+                self._fill(prefetched, [number])
+                for name, tensor in batches[number].whole.items():
+                    yield name, tensor.clone()
+
+        self._fill(prefetched, [number for number, batch in enumerate(batches) if not batch.whole])
+        if for_loader:
+            self.model.load(whole_tensors())
+
+    def _fill(self, prefetched: _Prefetched, numbers: Sequence[int]) -> None:
+        batches = prefetched.batches
+        if not self._direct:
+            for number in numbers:
+                prefetched.landings[number].install()
+                batches[number].finish()
+            return
+
+        def filled(number: int) -> None:
+            batches[number].finish()
+            self._synchronize()
+
+        self._synchronize()  # The transport knows nothing of streams.
+        portions = [batch.portion for batch in batches]
+        self._in_session(prefetched.version, lambda session: session.fill_portions(portions, numbers, filled))
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _in_session(self, version: Version, action: Callable[[Session], T]) -> T:
+        return self._receiver.peek(self._request(version), action)
+
+    def _request(self, version: Version) -> Request:
+        timeout = self._settings.timeout
+        return Request(timeout, timeout, offer=Offer(version.version_id, version.run_id, version.step))
+
+    def close(self) -> None:
+        self._receiver.close()
+        self._prefetched = None
