@@ -3,11 +3,13 @@
 import gc
 import multiprocessing
 import random
+import resource
 import signal
+import socket
 import threading
 import time
 import weakref
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from unittest.mock import patch
 
 import psutil
@@ -201,13 +203,42 @@ def test_rank_0_serves_a_crowd_of_followers_without_more_threads(url, spawn):
         assert {call.result().step for call in calls} == {6}
 
 
+def readers_ports(trainer):
+    parts = trainer.schedule.publisher._running.parts
+    ports = [int(endpoint.rpartition(":")[2]) for endpoint in (parts.leadership.endpoint, parts.shards.endpoint)]
+    return ports + [listener.port for listener in parts.shards._transport._listeners]
+
+
+def limit_descriptors(trainer, spare):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + spare if spare else hard, hard))
+
+
+def test_reading_recovers_after_the_trainer_ran_out_of_file_descriptors(url, spawn):
+    job = Job(spawn, url, 1, timeout=4)
+    job.train(3)
+    ports = job.apply(readers_ports)
+    job.apply(limit_descriptors, 8)
+    with ExitStack() as crowd:
+        for port in ports * 10:
+            with suppress(OSError):
+                crowd.enter_context(socket.create_connection(("127.0.0.1", port), 1))
+        assert "file descriptors" in until(job.logged)[0]
+    job.apply(limit_descriptors, None)
+    reader = spawn(Reader, "m", url)
+    reader.follow()
+    reader.reach(3)  # Without another step.
+    job.train()
+    reader.reach(4)
+
+
 def test_only_a_runs_own_ranks_may_change_its_versions(url):
     with publisher(url) as trainer, control(url) as client, Subscriber("m", url) as reader:
         trainer.bind({"w": torch.ones(4)})
         (publication := trainer.publish(1)).wait()
         run, (shard,) = runs.newest_run(client), client.shards(publication.version_id)
         for service, endpoint, methods in (
-            (RUN, run.endpoint, ["Settle", "Outcome", "Release", "Pin"]),
+            (RUN, run.endpoint, ["Settle", "Outcome", "Release", "Pin", "Restarted"]),
             (SLOT, shard.manifest_endpoint, ["Staged", "Offer"]),
         ):
             for method in methods:

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from mx_plugins.protocol import forks
+from mx_plugins.protocol import sockets
 from mx_plugins.protocol.address import join_address
 from mx_plugins.protocol.rpc import SERVER_OPTIONS, RpcError, Service, add_service, listen
 
@@ -46,7 +46,7 @@ class PollingServer:
 
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
-        forks.forget_port(self._port)
+        sockets.forget_port(self._port)
 
 
 def _handler(method: Callable[[Any], Awaitable[Message]]) -> Callable[[Message, Any], Awaitable[Message]]:

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from mx_plugins.errors import ConfigError, MxError
-from mx_plugins.protocol import forks, refit_pb2, run_pb2
+from mx_plugins.protocol import refit_pb2, run_pb2, sockets
 from mx_plugins.protocol.address import join_address
 from mx_plugins.protocol.auth import Token
 
@@ -166,7 +166,7 @@ class Server:
         # A grace period takes a thread, and none can start once the interpreter is exiting.
         self._server.stop(grace=1 if threading.main_thread().is_alive() else None).wait()
         self._pool.shutdown()
-        forks.forget_port(self._port)
+        sockets.forget_port(self._port)
 
 
 def add_service(server: Any, service: Service, servicer: object, as_handler: Callable[[Any], Any]) -> None:
@@ -190,7 +190,7 @@ def listen(server: Any, host: str, port: int) -> int:
         port = server.add_insecure_port(join_address(host, port))
     except (OSError, OverflowError, RuntimeError) as error:
         raise ConfigError(f"cannot listen on {join_address(host, port)}: {error}") from None
-    forks.keep_port_from_children(port)
+    sockets.keep_port_from_children(port)
     return port
 
 

@@ -151,6 +151,12 @@ class ReportRequest(_message.Message):
     run_id: str
     def __init__(self, run_id: _Optional[str] = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., release_hold: bool = ...) -> None: ...
 
+class RestartedRequest(_message.Message):
+    __slots__ = ["secret"]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    def __init__(self, secret: _Optional[str] = ...) -> None: ...
+
 class ServesReply(_message.Message):
     __slots__ = ["number", "run_id", "step"]
     NUMBER_FIELD_NUMBER: _ClassVar[int]

@@ -93,7 +93,8 @@ class Reminder:
 
     def _remind(self) -> None:
         for patience, message in list(self._waits.items()):
-            if not patience.left() and not self._quiet.left() and self._waits.pop(patience, None):
+            if not patience.left() and not self._quiet.left():
+                self._waits.pop(patience, None)
                 self._quiet = Deadline(WARNING_INTERVAL)
                 logger.warning("%s", message())
 

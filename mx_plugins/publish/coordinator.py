@@ -35,6 +35,7 @@ class Coordinator:
         self.followers = Followers(self.changed, self._hold_released)
         self.history = History()
         self.buffers = buffers
+        self.manifests_as_bound = True
         self._versions: dict[str, Version] = {}
         """By id: those that are not FREED, oldest first."""
         self._spare_ids: deque[str] = deque()
@@ -160,6 +161,12 @@ class Coordinator:
         with self.changed:
             if version := self._find(version_id, *PENDING):
                 self._change(version, State.FAILING, faults=version.faults | {rank: fault})
+
+    def note_new_manifests(self) -> None:
+        with self.changed:
+            self.manifests_as_bound = False
+            for version in self.versions(State.READY, State.COPYING, State.STAGING):
+                self.note_lost(version.version_id, "a rank restarted its transport")
 
     def pin(self, buffer: int) -> None:
         """A stock reader plans anew whenever addresses change, so from now on versions are served from here."""

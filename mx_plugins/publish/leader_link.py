@@ -57,6 +57,9 @@ class LeaderLink:
     def pin(self, buffer: int) -> None:
         self._tell("Pin", 1.0, buffer=buffer)
 
+    def restarted(self) -> None:
+        self._client.call("Restarted", CALL_TIMEOUT, secret=self._secret)
+
     def release(self, number: int) -> None:
         self._client.call("Release", CALL_TIMEOUT, secret=self._secret, number=number)
 

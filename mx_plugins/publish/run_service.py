@@ -92,7 +92,7 @@ class RunService:
         if version is None:
             return pb.NextReply(ended=followers.tell_end(request.reader.id))
         reply = pb.NextReply(version_id=version.version_id, step=version.step, trainer_seconds=version.trainer_seconds)
-        if run.shards and version.buffer is not None:
+        if run.shards and run.coordinator.manifests_as_bound and version.buffer is not None:
             listed = refit_pb2.ListShardsReply(shards=run.shards[version.buffer])
             for shard in listed.shards:
                 shard.version_id = version.version_id
@@ -152,6 +152,10 @@ class RunService:
 
     async def Pin(self, request: pb.PinRequest) -> pb.Empty:
         self._for_rank(request.secret).coordinator.pin(request.buffer)
+        return pb.Empty()
+
+    async def Restarted(self, request: pb.RestartedRequest) -> pb.Empty:
+        self._for_rank(request.secret).coordinator.note_new_manifests()
         return pb.Empty()
 
 

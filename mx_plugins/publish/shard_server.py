@@ -1,8 +1,10 @@
 """A rank's slot as others see it: registered memory, manifests, shard records, and its word for a version's bytes."""
 
+import logging
+import resource
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 
 from mx_plugins.errors import PublishError, describe
@@ -17,6 +19,8 @@ from mx_plugins.publish.run_service import check_secret
 from mx_plugins.publish.staging import Staging
 from mx_plugins.publish.versions import Fault
 from mx_plugins.transport.base import Transport
+
+logger = logging.getLogger(__name__)
 
 RESULTS_KEPT = 64
 
@@ -46,7 +50,7 @@ class ShardServer:
         slot_id: str,
         staging: Staging,
         writer: ManifestWriter,
-        transport: Transport,
+        make_transport: Callable[[], Transport],
         control: Control,
         run_id: str,
         secret: str,
@@ -60,7 +64,10 @@ class ShardServer:
         self._run_id = run_id
         self._secret = secret
         self._digests = digests_wanted()
-        self._agent = Agent(*transport.serve(staging.served))
+        self._make_transport = make_transport
+        self._transport, self._agent = self._start_transport()
+        self._restarting = False
+        self.description = self._transport.description
         self._changed = threading.Condition()
         self._moving = threading.Lock()
         self._contents: dict[int, _Content] = {}
@@ -69,9 +76,39 @@ class ShardServer:
         self._stale: list[str] = []
         """Versions that this rank no longer serves, and whose shard records it has yet to delete."""
         self._withdrawn = False
-        self._server = Server(transport.host, 0, {MANIFESTS: self, SLOT: self})
+        self._server = Server(self._transport.host, 0, {MANIFESTS: self, SLOT: self})
         self.endpoint = self._server.address
-        self._manifests = [writer.describe(buffer, self._agent, self.endpoint) for buffer in range(len(staging.arenas))]
+        self._manifests = self._describe_buffers()
+
+    def _start_transport(self) -> tuple[Transport, Agent]:
+        with ExitStack() as stack:
+            transport = stack.enter_context(closing(self._make_transport()))
+            agent = Agent(*transport.serve(self._staging.served))
+            stack.pop_all()
+        return transport, agent
+
+    def _describe_buffers(self) -> list[Described]:
+        buffers = range(len(self._staging.arenas))
+        return [self._writer.describe(buffer, self._agent, self.endpoint) for buffer in buffers]
+
+    def keep_serving(self, tell_leader: Callable[[], None]) -> None:
+        """From the heartbeat: replace a transport that has stopped taking readers. If this raises, call it again."""
+        if not self._restarting:
+            if self._transport.is_serving():
+                return
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            logger.warning(
+                "Restarting the transport, which no longer takes new readers. They have probably used up this "
+                "process's %d file descriptors; raise its hard limit (ulimit -Hn)",
+                limit,
+            )
+            self._restarting = True
+        self._transport.close()
+        with self._staging.side_stream():
+            self._transport, self._agent = self._start_transport()
+        self._manifests = self._describe_buffers()
+        tell_leader()
+        self._restarting = False
 
     def steady_records(self) -> list[pb.Shard]:
         """Each buffer's shard record without a version id, if they are the same for every version."""
@@ -169,6 +206,7 @@ class ShardServer:
     def close(self) -> None:
         self.withdraw()
         self._server.close()
+        self._transport.close()
 
     # Calls from readers.
 

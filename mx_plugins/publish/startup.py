@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -114,6 +115,7 @@ class _Startup:
         link = LeaderLink(endpoint, self._identity.secret, ranks.rank, coordinator, self._reminder)
         if self._shards:
             self._shards.on_stock_read = link.pin
+            self._resources.callback(Heartbeat(partial(self._shards.keep_serving, link.restarted), self._interval).stop)
         self._resources.callback(Heartbeat(self._control.register, self._interval).stop)
         # These are closed first, which ends any call that a thread of ours is stuck in.
         self._resources.callback(link.close)
@@ -164,13 +166,13 @@ class _Startup:
         self._connect()
         if share.slot_id is None:
             return _Readiness(None, [], self._staging.nbytes, "", self._binding.collectives)
-        transport = self._resources.enter_context(closing(find_transport(self._config.transport)(self._host)))
+        transport = partial(find_transport(self._config.transport), self._host)
         writer = ManifestWriter(share, layout.shapes, self._staging, self._config)
         shards = ShardServer(share.slot_id, self._staging, writer, transport, self._control, *self._identity)
         self._shards = self._resources.enter_context(closing(shards))
         holder = SlotHolder(self._ranks.rank, share.slot_id, self._control.worker_id, shards.endpoint)
         records = [record.SerializeToString() for record in shards.steady_records()]
-        return _Readiness(holder, records, self._staging.nbytes, transport.description, self._binding.collectives)
+        return _Readiness(holder, records, self._staging.nbytes, shards.description, self._binding.collectives)
 
     def _connect(self) -> None:
         control = Control(self._address, str(self._config.model_name), pb.TRAINER, f"rank{self._ranks.rank}")

@@ -57,7 +57,7 @@ class _Result(NamedTuple, Generic[T]):
     def unwrap(self) -> T:
         if self.error is not None:
             raise self.error
-        return self.value  # type: ignore[no-any-return]
+        return self.value
 
 
 class Caller:

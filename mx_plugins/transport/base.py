@@ -47,6 +47,10 @@ class Transport(ABC):
     def serve(self, tensors: Sequence[torch.Tensor]) -> tuple[str, bytes]:
         """Let peers read these tensors' storage until `close`. Returns a name never used before, and metadata."""
 
+    def is_serving(self) -> bool:
+        """Asked every few seconds. If new peers can no longer connect, the rank closes this and makes another."""
+        return True
+
     def register(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Reads will land in these tensors' storage. Returns what `deregister` takes."""
         return None

@@ -22,11 +22,22 @@ from nixl import _bindings as nixl
 
 from mx_plugins.errors import MxError, describe
 from mx_plugins.protocol.address import is_loopback
+from mx_plugins.protocol.sockets import OpenSocket, occupy_descriptor, open_sockets
 from mx_plugins.transport.base import Batch, ReadError, Transport
 from mx_plugins.transport.memory import LANE_BYTES, host_lanes, memory_kind
 
 _SEGMENTS = {"DRAM": nixl.DRAM_SEG, "VRAM": nixl.VRAM_SEG}
 _ENVIRONMENT = threading.Lock()
+_SPOILT_DESCRIPTORS: set[int] = set()
+"""UCX keeps its handler for a listener that it has closed, and fails whenever it is given that number again."""
+
+
+def _occupy_spoilt_descriptors() -> None:
+    """Take each number for good, as soon as it is free."""
+    for number in list(_SPOILT_DESCRIPTORS):
+        with contextlib.suppress(OSError):
+            if occupy_descriptor(number):
+                _SPOILT_DESCRIPTORS.discard(number)
 
 
 def network_devices(host: str) -> str:
@@ -46,8 +57,10 @@ class Agent:
 
     def __init__(self, host: str, backend: str, *, serving: bool) -> None:
         self.name = f"mx-{uuid.uuid4().hex[:16]}"
+        _occupy_spoilt_descriptors()
         config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = serving, 100_000
+        config.useProgThread = serving
+        config.pthrDelay = 100_000
         self.native = nixl.nixlAgent(self.name, config)
         # UCX listens on every device that it is allowed to use. Its own syntax for several cannot pass through
         # NIXL's comma-separated options, so the choice goes by way of its environment variable.
@@ -95,14 +108,25 @@ class Nixl(Transport):
         super().__init__(host)
         self.description = f"NIXL with {self.backend}" + f" on {network_devices(host)}" * (self.backend == "UCX")
         self._lanes: list[Agent] = []
+        self._listeners: list[OpenSocket] = []
         self._pool = ThreadPoolExecutor(host_lanes(), "mx-read")
         self._connected: set[tuple[int, str]] = set()
         self._prepared: dict[int, Transfer] = {}
 
     def serve(self, tensors: Sequence[torch.Tensor]) -> tuple[str, bytes]:
-        (agent,) = self._lanes = [Agent(self.host, self.backend, serving=True)]
+        before = set(open_sockets())
+        agent = Agent(self.host, self.backend, serving=True)
+        self._lanes = [agent]
+        self._listeners = [each for each in open_sockets() if each.listening and each not in before]
         agent.register(tensors)
         return agent.name, bytes(agent.native.getLocalMD())
+
+    def is_serving(self) -> bool:
+        """UCX closes its listener for good when one `accept` fails, as it does when file descriptors run out."""
+        closed = [listener for listener in self._listeners if not listener.is_still_open()]
+        _SPOILT_DESCRIPTORS.update(listener.descriptor for listener in closed)
+        _occupy_spoilt_descriptors()
+        return not closed
 
     def register(self, tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
         count = 1 if any(tensor.is_cuda for tensor in tensors) else host_lanes()
