@@ -1,6 +1,7 @@
 """Two ranks publish flat out to four readers, three of which are killed or frozen at random. Every pull is checked.
 
-Each process that lives throughout is measured once it is warm, and at the end.
+In the first half the trainer is killed too, in mid-step, and restarted from another step. Each process that lives
+through the second half is measured once it is warm, and at the end.
 """
 
 import ctypes
@@ -38,10 +39,10 @@ def address(server):
 
 
 def soak(versions, between_faults, seed, most_seconds):
-    """Returns the pulls checked, the faults, and each lasting process's MiB, threads and descriptors at two times."""
+    """Returns the pulls checked, the readers' and the trainer's faults, and what each lasting process uses."""
     rng, end = random.Random(seed), time.monotonic() + most_seconds
     with ExitStack() as stack:
-        store = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
         server = stack.enter_context(Remote(Server))
         url = server.apply(address)
 
@@ -50,20 +51,26 @@ def soak(versions, between_faults, seed, most_seconds):
             remote.follow()
             return remote
 
-        settings = {"model_name": "soak", "server_url": url}
-        ranks = [stack.enter_context(Remote(Trainer, rank, 2, store, 0, settings)) for rank in range(2)]
-        readers, thaws, pulls, faults, warm = [reader() for _ in range(4)], {}, 0, 0, None
-        lasting = {"server": server, "rank 0": ranks[0], "rank 1": ranks[1], "reader": readers[0]}
+        def trainer(run):
+            store, step, settings = f"{folder}/{run}", rng.randrange(1000), {"model_name": "soak", "server_url": url}
+            return [stack.enter_context(Remote(Trainer, rank, 2, store, step, settings)) for rank in range(2)]
+
+        ranks, readers = trainer(0), [reader() for _ in range(4)]
+        thaws, pulls, faults, kills, earlier, warm = {}, 0, 0, 0, 0, None
+
+        def usages():
+            lasting = {"server": server, "rank 0": ranks[0], "rank 1": ranks[1], "reader": readers[0]}
+            return {name: each.apply(usage) for name, each in lasting.items()}
 
         def thaw(now):
             for index in [index for index, due in thaws.items() if due <= now]:
                 readers[index].process.resume()
                 del thaws[index]
 
-        while (made := ranks[0].stats()["mx/version"]) < versions:
+        while (made := earlier + ranks[0].stats()["mx/version"]) < versions:
             assert time.monotonic() < end, f"only {made} versions in {most_seconds} s"
-            if warm is None and made >= versions / 4:
-                warm = {name: each.apply(usage) for name, each in lasting.items()}
+            if warm is None and made >= 0.6 * versions:
+                warm = usages()
             calls = [rank.start("train", 20, pause=0.002) for rank in ranks]
             time.sleep(rng.uniform(0, 0.05))
             thaw(time.monotonic())
@@ -78,21 +85,29 @@ def soak(versions, between_faults, seed, most_seconds):
                 else:
                     readers[index].process.suspend()
                     thaws[index] = time.monotonic() + rng.uniform(0, 2 * READER_TIMEOUT)
+            if (kills + 1) * 2 * between_faults < made < versions / 2:
+                for rank in rng.sample(ranks, 2):
+                    rank.kill()
+                    time.sleep(rng.uniform(0, 0.1))
+                kills, earlier = kills + 1, made
+                ranks = trainer(kills)
+                continue
             for call in calls:
                 call.result()
         thaw(float("inf"))
-        last = {name: each.apply(usage) for name, each in lasting.items()}
+        last = usages()
         for call in [rank.start("finish") for rank in ranks]:
             call.result()
         step = ranks[0].at()
         pulls += readers[0].reach(step)[1] + sum(each.progress() for each in readers[1:])
-        return pulls, faults, {name: (warm[name], last[name]) for name in lasting}
+        return pulls, faults, kills, {name: (warm[name], last[name]) for name in last}
 
 
 def report(versions=10_000):
     start = time.monotonic()
-    pulls, faults, usages = soak(versions, 100, 0, 1800)
-    print(f"\nSoak: {versions} versions, {pulls} exact pulls, {faults} faults, {time.monotonic() - start:.0f} s\n")
+    pulls, faults, kills, usages = soak(versions, 100, 0, 1800)
+    print(f"\nSoak: {versions} versions and {pulls} exact pulls in {time.monotonic() - start:.0f} s")
+    print(f"{faults} readers killed or frozen, {kills} trainers killed\n")
     print("| Process | MiB | Threads | Descriptors |\n|---|---|---|---|")
     for name, (warm, last) in usages.items():
         print(f"| {name} | " + " | ".join(f"{a:.0f} to {b:.0f}" for a, b in zip(warm, last, strict=True)) + " |")

@@ -1,5 +1,6 @@
 """The bearer token, in the file where ModelExpress's clients look for it. It is no setting, so no config has it."""
 
+import errno
 import os
 import re
 import time
@@ -40,6 +41,8 @@ class Token:
         except FileNotFoundError:
             return None
         except OSError as error:  # Its text has the path, which may be the token itself by mistake.
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # No fault of the file's, which is read again soon.
+                return None
             raise ConfigError(
                 f"cannot read the token file that {VARIABLE} or --token-file names: {error.strerror}"
             ) from None

@@ -19,7 +19,13 @@ LONGEST_SILENCE = 15.0
 """A rank 0 that neither answers nor refuses the connection for this long loses its model name to a new job."""
 
 
+class NameTaken(ConfigError):
+    """Another live job publishes under this model name."""
+
+
 class Run(NamedTuple):
+    """What a run's record says."""
+
     number: int
     run_id: str
     endpoint: str
@@ -88,7 +94,7 @@ def announce(control: Control, run_id: str, endpoint: str, versions_before: int,
             if last.run_id == run_id:
                 return last
             if _is_alive(last, min(timeout, LONGEST_SILENCE)):
-                raise ConfigError(
+                raise NameTaken(
                     f"the model name {control.model_name!r} is in use by a live job, whose rank 0 is at "
                     f"{last.endpoint}; stop that job or choose another model_name"
                 )

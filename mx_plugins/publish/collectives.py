@@ -54,7 +54,8 @@ class _Result(msgspec.Struct, array_like=True):
         try:
             return cls(msgspec.Raw(msgspec.msgpack.encode(action()))), None
         except Exception as error:
-            return cls(msgspec.Raw(b"\xc0"), type(error).__name__, describe(error)[:_ERROR_LENGTH]), error
+            kind = next((name for name, known in _ERRORS.items() if isinstance(error, known)), MxError.__name__)
+            return cls(msgspec.Raw(b"\xc0"), kind, describe(error)[:_ERROR_LENGTH]), error
 
     @classmethod
     def of_failures(cls, results: list["_Result"]) -> "_Result | None":

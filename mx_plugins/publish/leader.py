@@ -4,9 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
-from mx_plugins.errors import ConfigError, MxError, PublishError, WaitTimeout, listing
+from mx_plugins.errors import MxError, PublishError, WaitTimeout, listing
 from mx_plugins.protocol.control import CALL_TIMEOUT
 from mx_plugins.protocol.rpc import RpcError
+from mx_plugins.protocol.runs import NameTaken
 from mx_plugins.protocol.timing import Deadline, Reminder
 from mx_plugins.publish.coordinator import Coordinator
 from mx_plugins.publish.keeper import Keeper
@@ -273,7 +274,7 @@ class Leader:
 
         self._keeper.request_round(inspect=True)
         with self._reminder.during(lambda: f"Closing waits for the last version: {unfreed()}"):
-            self._wait(lambda: settled() or isinstance(self._keeper.outage, ConfigError), deadline)
+            self._wait(lambda: settled() or isinstance(self._keeper.outage, NameTaken), deadline)
         for failure in self.take_failures():
             logger.warning("%s", failure)
         coordinator.followers.end()

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from mx_plugins.errors import ConfigError, listing
+from mx_plugins.errors import listing
 from mx_plugins.protocol import refit_pb2
 from mx_plugins.protocol import run_pb2 as pb
 from mx_plugins.protocol.rpc import Code, RpcError
+from mx_plugins.protocol.runs import NameTaken
 from mx_plugins.protocol.timing import LONG_POLL, Deadline
 from mx_plugins.publish.coordinator import Coordinator
 from mx_plugins.publish.followers import Poll
@@ -68,7 +69,7 @@ class RunService:
         run = self._current()
         if run is None or run_id != self._run_id:
             raise RpcError(Code.NOT_FOUND, f"the run {run_id} is over")
-        if isinstance(run.keeper.outage, ConfigError):
+        if isinstance(run.keeper.outage, NameTaken):
             raise RpcError(Code.NOT_FOUND, f"the run {run_id} has stopped publishing: {run.keeper.outage}")
         return run
 
