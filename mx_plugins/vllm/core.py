@@ -10,6 +10,8 @@ from mx_plugins.errors import MxError
 from mx_plugins.serving.server import Answer, State, Version
 from mx_plugins.vllm.worker import CALL
 
+NOT_WHOLE = "the weights are mixed, or were discarded by a sleep; call mx_plugins.vllm.update first"
+
 
 def attach(core: Any) -> None:
     """Call it once the workers have loaded the model."""
@@ -68,7 +70,7 @@ class Gate:
         @wraps(preprocess)
         def admit(request: Any) -> Any:
             if self._version is None and not (self._followed or self._theirs):
-                raise MxError("the weights are mixed, or were discarded by a sleep; call mx_plugins.vllm.update first")
+                raise MxError(NOT_WHOLE)
             return preprocess(request)
 
         core.pause_scheduler = their_pause

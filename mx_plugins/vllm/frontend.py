@@ -15,11 +15,12 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from mx_plugins.arguments import MinStep, Seconds, clean
 from mx_plugins.engines import VLLM_LOAD_FORMAT
-from mx_plugins.errors import ConfigError
+from mx_plugins.errors import ConfigError, MxError
 from mx_plugins.serving.lockstep import Lockstep
 from mx_plugins.serving.server import Answer, Server, State, Version
 from mx_plugins.serving.updater import Update, Updater
 from mx_plugins.vllm.config import settings_of, share_log, shares_experts
+from mx_plugins.vllm.core import NOT_WHOLE
 from mx_plugins.vllm.worker import CALL, gather
 
 
@@ -100,6 +101,8 @@ class HealthWatch:
 
 _drivers: weakref.WeakKeyDictionary[Any, Driver] = weakref.WeakKeyDictionary()
 _watches: weakref.WeakKeyDictionary[Any, HealthWatch] = weakref.WeakKeyDictionary()
+_slept: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Offline engines whose weights have not been seen whole since a sleep."""
 
 
 def follow(engine: Any) -> None:
@@ -119,6 +122,20 @@ def check_health(engine: Any) -> None:
     watcher = _drivers[engine].updater if engine in _drivers else _watches.get(engine)
     if watcher and watcher.mixed:
         raise EngineDeadError("A swap of the weights failed halfway.")
+
+
+def note_sleep(engine: Any) -> None:
+    _slept.add(engine)
+
+
+def check_whole(engine: Any) -> None:
+    """An offline engine would wait for ever on a request that its core holds back, so it is given none."""
+    if engine in _slept or (engine in _drivers and _drivers[engine].updater.mixed):
+        state = _offline_cores(engine).state()
+        if not state.whole and not state.asleep:
+            raise MxError(NOT_WHOLE)
+        if state.whole:
+            _slept.discard(engine)
 
 
 def stop(engine: Any) -> None:
@@ -146,7 +163,7 @@ def offline_driver(llm: Any) -> Driver:
     _check_format(config)
     if driver := _drivers.get(engine):
         return driver
-    server: Server = Cores(_offline_asker(weakref.proxy(engine.engine_core)), following=False, can_drain=False)
+    server: Server = _offline_cores(engine)
     if config.parallel_config.distributed_executor_backend == "external_launcher":
         server = Lockstep(server, gather, leads=get_world_group().rank_in_group == 0)
     else:
@@ -164,10 +181,15 @@ def _check_one_front_end(config: VllmConfig, several: bool) -> None:
         raise ConfigError("engines that share experts must be updated together, and these have separate front ends")
 
 
-def _offline_asker(client: Any) -> Callable[..., list[Any]]:
-    if isinstance(client, InprocClient):
-        return lambda *args: [getattr(client.engine_core, CALL)(*args)]
-    return lambda *args: [client.call_utility(CALL, *args)]
+def _offline_cores(engine: Any) -> Cores:
+    client = weakref.proxy(engine.engine_core)
+
+    def ask(*args: Any) -> list[Any]:
+        if isinstance(client, InprocClient):
+            return [getattr(client.engine_core, CALL)(*args)]
+        return [client.call_utility(CALL, *args)]
+
+    return Cores(ask, following=False, can_drain=False)
 
 
 def _async_cores(engine: Any, *, following: bool) -> Cores:

@@ -35,6 +35,7 @@ def register() -> None:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.worker.worker_base import WorkerBase
 
     from mx_plugins.vllm import config, core, frontend, worker
@@ -49,6 +50,8 @@ def register() -> None:
     _before(AsyncLLM, "_run_output_handler", frontend.follow)
     _before(AsyncLLM, "check_health", frontend.check_health)
     _before(AsyncLLM, "shutdown", frontend.stop)
+    _before(LLMEngine, "sleep", frontend.note_sleep)
+    _before(LLMEngine, "add_request", frontend.check_whole)
 
 
 def _before(owner: type, method: str, hook: Callable[[Any], None]) -> None:
