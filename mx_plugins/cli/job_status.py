@@ -32,6 +32,8 @@ class Reader(Struct):
     step: int | None
     silent_seconds: float
     error: str
+    pause_seconds: float | None
+    """How long its last swap stopped it, if it is a server."""
 
 
 class Status(Struct):
@@ -67,6 +69,10 @@ def read_status(control: Control) -> Status:
         missing = control.missing_slots(each.id, reply.slots) if each.state in ("staging", "failed") else {}
         return Version(each.id, each.step, each.age_seconds, each.state, each.error, list(each.held_by), missing)
 
+    def reader(each: run_pb2.ReaderStatus) -> Reader:
+        step = each.step if each.HasField("step") else None
+        return Reader(each.id, each.following, step, each.silent_seconds, each.error, each.pause_seconds or None)
+
     return Status(
         control.model_name,
         run.run_id,
@@ -74,12 +80,7 @@ def read_status(control: Control) -> Status:
         len(reply.slots),
         version(reply.newest) if reply.HasField("newest") else None,
         [version(each) for each in reply.versions],
-        [
-            Reader(
-                each.id, each.following, each.step if each.HasField("step") else None, each.silent_seconds, each.error
-            )
-            for each in reply.readers
-        ],
+        [reader(each) for each in reply.readers],
         reply.skips,
         reply.last_skip,
         reply.failures,

@@ -85,10 +85,10 @@ def _described(found: Status) -> Iterator[RenderableType]:
             str(version.step), version.state, f"{version.age_seconds:.1f}", listing(version.held_by), missing or ""
         )
     yield versions
-    readers = _table("reader", "follows", "step", "silent (s)", "last error")
+    readers = _table("reader", "follows", "step", "silent (s)", "last pause (ms)", "last error")
     for reader in found.readers:
         step = "" if reader.step is None else str(reader.step)
-        readers.add_row(
-            reader.id, "yes" if reader.following else "no", step, f"{reader.silent_seconds:.0f}", reader.error
-        )
+        pause = "" if reader.pause_seconds is None else f"{reader.pause_seconds * 1e3:.0f}"
+        follows = "yes" if reader.following else "no"
+        readers.add_row(reader.id, follows, step, f"{reader.silent_seconds:.0f}", pause, reader.error)
     yield readers if found.readers else "No readers"

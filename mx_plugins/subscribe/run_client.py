@@ -225,7 +225,11 @@ class RunClient:
 
     def _as_message(self) -> run_pb2.Reader:
         return run_pb2.Reader(
-            id=self._control.worker_id, following=self.following, installed=self._installed, error=self.error[:500]
+            id=self._control.worker_id,
+            following=self.following,
+            installed=self._installed,
+            error=self.error[:500],
+            pause_seconds=self.pause_seconds,
         )
 
     def _disconnect(self) -> None:
