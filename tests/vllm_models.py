@@ -17,6 +17,7 @@ ENVIRONMENT = LOCAL_ENVIRONMENT | {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # With any value, data-parallel workers may share one NUMA node.
     "TRITON_INTERPRET": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "CUDA_VISIBLE_DEVICES": "",

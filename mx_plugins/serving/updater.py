@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from mx_plugins.errors import LayoutError, MxError, PullError, WaitTimeout, describe, listing
 from mx_plugins.protocol import refit_pb2 as pb
@@ -187,7 +188,7 @@ class Updater:
             if self._settings.prefetch != "off":
                 self._prefetched = version
                 self._run.release_hold()
-            pause_seconds = self._swap(version)
+            version, pause_seconds = self._swap(version)
         except _Asleep:
             self._run.release_hold()
             raise
@@ -226,15 +227,17 @@ class Updater:
         raise_faults(answers)
         return answers
 
-    def _swap(self, version: Version) -> float:
-        """Returns the seconds from asking for the pause until the server ran again."""
+    def _swap(self, version: Version) -> tuple[Version, float]:
+        """Returns what was installed, and the seconds from asking for the pause until the server ran again."""
         started = time.perf_counter()
         mixed = self.mixed
         try:
             if not self._server.pause(self._settings.pause_mode):
                 raise _Asleep
             if self._settings.prefetch == "off":
-                self._prefetch(version)  # The trainer may have died while the pause was waiting for requests.
+                # While the pause waited for requests, the trainer may have moved on, or died.
+                version = self._server.choose(partial(self._newest_of_run, version)) or version
+                self._prefetch(version)
             mixed = True  # Until the answers say otherwise.
             answers = self._server.install(version)
             done = all(answer.touched and not answer.fault for answer in answers)
@@ -246,7 +249,15 @@ class Updater:
             self.mixed = mixed
             if not mixed:
                 self._server.resume()
-        return time.perf_counter() - started
+        return version, time.perf_counter() - started
+
+    def _newest_of_run(self, version: Version) -> Version | None:
+        """Another run's would need new read plans, which a pause is no time for."""
+        try:
+            newest = self._next(0.0, None, newer=False)
+        except WaitTimeout:
+            return None
+        return newest if newest.run_id == version.run_id else None
 
     def _report(self, version: Version) -> None:
         self._reported = version
