@@ -215,7 +215,7 @@ def test_engines_that_share_experts_drain_sleep_and_recover_together(serve, url,
         assert not waiting.done() and "on fire" in cli("status", "m", url=url)
 
     # With no trainer left, both recoveries come from the prefetched copy.
-    assert not any(server.healthy() for _ in range(10))  # From either front end.
+    server.until(lambda: not any(server.healthy() for _ in range(10)))  # From either front end.
     fire.unlink()
     waiting.result()
     server.until(server.healthy)

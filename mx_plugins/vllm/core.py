@@ -104,8 +104,9 @@ class Gate:
         return list(self._core.collective_rpc(CALL, args=(action, argument)))
 
     def _hold(self, mode: str) -> bool | Future[bool]:
-        if self._ours and self._version is None:
-            return True  # Nothing has run since the caches were cleared, and nothing may.
+        if self._ours:
+            # Nothing has run since the caches were cleared. Engines that share experts would run a step to pause again.
+            return True
         self._ours = True
         # Unlike pause_generation("wait"), this queues new requests. Those that are kept still need their images.
         stopping = self._pause(mode, clear_cache=True, reset_mm_cache=False)
