@@ -28,12 +28,10 @@ def read_with_stock_clients(url, name, steps, digests):
     os.environ["MX_RESHARD_PUBLISH_DIGEST"] = str(int(digests))
     readers, results = [], {}
     with Subscriber(name, url) as subscriber, control(url, name) as client:
-        watcher = RunClient(client)
+        watcher = RunClient(client, following=True)
         for step in range(steps + 1):
             offer = watcher.next(Job(bool), Deadline(120), min_step=step, newer=False, hold=60)
             if not readers:
-                watcher.following = True
-                watcher.keep_alive()
                 whole = subscriber.pull().tensors
                 readers = [
                     StockReader(
