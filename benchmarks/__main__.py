@@ -3,13 +3,14 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import command, engines, gpu, replicas, rollout_tp, scale, services, side_by_side, soak
+from benchmarks import command, engines, gpu, lifecycle, replicas, rollout_tp, scale, services, side_by_side, soak
 
 SECTIONS = {
     "replicas": replicas,
     "command": command,
     "engines": engines,
     "services": services,
+    "lifecycle": lifecycle,
     "scale": scale,
     "tiles": rollout_tp,
     "gpu": gpu,

@@ -61,8 +61,11 @@ class PublishConfig:
     readers can fail over."""
 
     buffers: Annotated[int, msgspec.Meta(ge=1, le=16)] = 2
-    """How many versions can be staged at once, up to 16. The first buffer is reused whenever it is free; the others
-    serve while a slow reader holds it."""
+    """How many versions can be staged at once, up to 16.
+
+    One holds the newest version while the next is copied into another. With 1, each step is checked before it
+    overwrites the last, which is slower.
+    """
 
     max_lag_steps: _Count | None = None
     """The trainer waits until there is a reader, and every follower has installed a step at most this old. 0 is

@@ -25,7 +25,7 @@ from mx_plugins.protocol.control import Control
 from mx_plugins.protocol.rpc import MANIFESTS, SLOT, Client, RpcError
 from mx_plugins.protocol.server import RefitService
 from mx_plugins.protocol.timing import Deadline
-from mx_plugins.publish.versions import Reason
+from mx_plugins.publish.versions import Reason, Request
 from mx_plugins.testing.actors import Trainer
 from mx_plugins.testing.launch import torchrun_command
 from mx_plugins.testing.tiny import TinyJob, differences, load_export
@@ -92,7 +92,7 @@ def published_steps(url, model_name="m"):
 
 def publish_unpaced(trainer, step):
     """Without the wait for `max_lag_steps`. Returns None if that step is published already."""
-    return trainer.attempt(step, Reason.FINAL).publication
+    return trainer.attempt(Request(step, Reason.FINAL)).publication
 
 
 def follow_until(done, url, model_name="m"):

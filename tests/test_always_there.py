@@ -1,16 +1,15 @@
 """The last good version stays READY until its successor is, and a step waits for no server."""
 
-import queue
-import socket
 import threading
 import time
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
 import torch
 from support import assert_same, control, leased, manifests, publisher, ready_versions, until
 
+from benchmarks.lifecycle import LateGpu, delaying, sampling
 from mx_plugins import ControlServer, LayoutError, PublishError, Subscriber
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.control import Control
@@ -105,48 +104,6 @@ def test_a_restarted_control_plane_gets_the_last_version_back_without_a_step(sta
         assert newest(server.address) == 7
 
 
-class LateGpu:
-    """Steps take `seconds` each and run in order, while the host enqueues up to `ahead` of them."""
-
-    def __init__(self, seconds, ahead):
-        self.seconds, self.ends = seconds, [0.0] * ahead
-
-    def enqueue_step(self):
-        sleep_until(self.ends.pop(0) if len(self.ends) > 1 else self.ends[0])
-        self.ends.append(max(self.ends[-1], time.monotonic()) + self.seconds)
-
-    def mark_stream(self):
-        end = self.ends[-1]
-        return lambda: sleep_until(end)
-
-
-def sleep_until(moment):
-    time.sleep(max(moment - time.monotonic(), 0))
-
-
-@contextmanager
-def sampling(url, run_id):
-    """Yields a list that is filled with whether some version is READY. Ids rise, so the search runs upwards."""
-    samples, stop = [], threading.Event()
-
-    def sample():
-        first = 1
-        with control(url) as client:
-            while not stop.wait(0.005):
-                number = first
-                while (version := client.version(f"m/{run_id}/{number}")) and version.state != pb.READY:
-                    first += version.state == pb.RELEASING and number == first
-                    number += 1
-                samples.append(version is not None)
-
-    (thread := threading.Thread(target=sample)).start()
-    try:
-        yield samples
-    finally:
-        stop.set()
-        thread.join()
-
-
 @pytest.mark.parametrize("buffers", [2, 3])
 @pytest.mark.parametrize("late", [1, 3])
 def test_copies_that_complete_steps_late_cost_no_step_and_leave_no_gap(url, state, late, buffers):
@@ -180,38 +137,6 @@ def test_a_stock_reader_keeps_its_addresses_while_bad_steps_displace_nothing(url
             weights = reader.pull()
             assert weights.version_id == publication.version_id and weights.tensors["w"].unique().tolist() == [step]
     assert seen == [seen[0]] * 10
-
-
-@contextmanager
-def delaying(url, delay):
-    """A proxy that holds each answer back for `delay[0]` seconds."""
-
-    def forward(source, pending, late):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                pending.put((time.monotonic() + delay[0] * late, data))
-        pending.put(None)
-
-    def send(pending, target):
-        with suppress(OSError), target:
-            while item := pending.get():
-                sleep_until(item[0])
-                target.sendall(item[1])
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", int(url.split(":")[1])))
-                for source, target, late in ((near, far, False), (far, near, True)):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    pending = queue.SimpleQueue()
-                    threading.Thread(target=forward, args=[source, pending, late], daemon=True).start()
-                    threading.Thread(target=send, args=[pending, target], daemon=True).start()
-
-    with closing(socket.create_server(("127.0.0.1", 0))) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
-        listener.shutdown(socket.SHUT_RDWR)
 
 
 def test_a_step_makes_no_control_call_and_versions_keep_coming_from_a_distant_plane(url, state):

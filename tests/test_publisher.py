@@ -26,7 +26,7 @@ from mx_plugins.protocol.control import WORKER_TTL
 from mx_plugins.protocol.rpc import CONTROL, Server
 from mx_plugins.protocol.server import ControlServer, RefitService
 from mx_plugins.publish import staging as staging_module
-from mx_plugins.publish.versions import Reason
+from mx_plugins.publish.versions import Reason, Request
 from mx_plugins.testing.launch import free_port
 from mx_plugins.transport.nixl import Agent
 
@@ -292,7 +292,7 @@ def test_with_every_buffer_held_a_step_is_skipped_and_a_direct_publish_waits(url
         first = trainer.publish(0)
         first.wait()
         with leased(url, first.version_id):
-            attempt = trainer.attempt(1, Reason.STEP)
+            attempt = trainer.attempt(Request(1, Reason.STEP))
             assert attempt.publication is None
             assert trainer.stats.skips == 1 and first.version_id in attempt.skipped
             waiting = pool.submit(trainer.publish, 2)

@@ -71,17 +71,17 @@ def one_rank_fails_on_policy(url, fault):
         for step in range(8):
             state[f"w{rank}"].fill_(step)
             with ExitStack() as stack:
-                if (step, rank) in ((1, 1), (4, 0), (5, 1), (5, 2)):
+                if (failing := (step, rank) in ((1, 1), (4, 0), (5, 1), (5, 2))) and fault != "argument":
                     error = KeyboardInterrupt if fault == "interrupt" else LayoutError(f"broken on {rank}")
                     stack.enter_context(patch.object(Copies, "run", side_effect=error))
                 try:
-                    outcomes.append(trainer.publish(step).step)
+                    outcomes.append(trainer.publish("x" if failing and fault == "argument" else step).step)
                 except (KeyboardInterrupt, MxError) as error:
                     outcomes.append(str(error))
     return outcomes
 
 
-@pytest.mark.parametrize("fault", ["error", "interrupt"])
+@pytest.mark.parametrize("fault", ["error", "interrupt", "argument"])
 def test_a_failure_on_some_ranks_leaves_all_in_step_and_names_each(launcher, url, fault):
     job = launcher.start(3, one_rank_fails_on_policy, url, fault)
     with Subscriber("m", url) as reader:
@@ -91,10 +91,12 @@ def test_a_failure_on_some_ranks_leaves_all_in_step_and_names_each(launcher, url
     }
     outcomes = job.result()
     assert [[each for each in own if isinstance(each, int)] for own in outcomes] == [[0, 2, 3, 6, 7]] * 3
-    blamed = (
-        "rank 1: broken on 1; rank 2: broken on 2" if fault == "error" else "ranks 1, 2: the publish was interrupted"
-    )
-    assert outcomes[0][5].endswith(blamed)
+    blamed = {
+        "error": "rank 1: broken on 1; rank 2: broken on 2",
+        "interrupt": "ranks 1, 2: the publish was interrupted",
+        "argument": "ranks 1, 2: step='x' is not valid",
+    }
+    assert blamed[fault] in outcomes[0][5]
 
 
 def several_ranks_fail(url, buffers):

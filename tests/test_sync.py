@@ -13,7 +13,7 @@ from fake_vllm import FakeVllm
 from support import COMMAND, cli, control, publisher
 
 from mx_plugins import ConfigError, VllmSync
-from mx_plugins.publish.versions import Reason
+from mx_plugins.publish.versions import Reason, Request
 from mx_plugins.testing.launch import free_port
 
 
@@ -30,7 +30,7 @@ def publish(url):
 
     def publish(step, wait=True):
         state["w"].fill_(step)
-        if publication := trainer.attempt(step, Reason.FINAL if wait else Reason.STEP).publication:
+        if publication := trainer.attempt(Request(step, Reason.FINAL if wait else Reason.STEP)).publication:
             publication.wait()
         return publication
 

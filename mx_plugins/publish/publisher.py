@@ -17,7 +17,7 @@ import torch.distributed as dist
 from mx_plugins.arguments import Step, Texts, clean
 from mx_plugins.checkpoint.binding import bind_plain
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, MxError
+from mx_plugins.errors import ConfigError, MxError, PublishError, WaitTimeout
 from mx_plugins.layout.binding import Binding
 from mx_plugins.protocol import run_pb2
 from mx_plugins.protocol.timing import LONG_POLL, WARNING_INTERVAL, Deadline
@@ -137,14 +137,17 @@ class Publisher:
             wait: Whether to wait while readers hold every buffer or the control plane is down. Otherwise the step is
                 skipped then. It always waits if `max_lag_steps` is set, and then also for the readers.
         """
-        step = clean("step", step, Step)
-        wait = clean("wait", wait, bool) or self.config.max_lag_steps is not None
-        attempt = self.attempt(step, Reason.REQUIRED_STEP if wait else Reason.STEP, version_id)
+        try:
+            wait = clean("wait", wait, bool) or self.config.max_lag_steps is not None
+            request = Request(clean("step", step, Step), Reason.REQUIRED_STEP if wait else Reason.STEP, version_id)
+        except ConfigError as error:
+            request = Request(0, Reason.STEP, problem=error)
+        attempt = self.attempt(request)
         if attempt.earlier_failure:
             logger.warning("%s", attempt.earlier_failure)
         if error := attempt.error or attempt.lag_error:
             raise error
-        return attempt.publication or Publication(step)
+        return attempt.publication or Publication(request.step)
 
     def close(self) -> None:
         """Let followers install the last version and readers finish, then retire everything and stop serving."""
@@ -188,18 +191,18 @@ class Publisher:
         self.stats.bytes = parts.shards.nbytes if parts.shards else 0
         return parts.shards.slot_id if parts.shards else None
 
-    def attempt(self, step: int, reason: Reason, version_id: str | None = None) -> Attempt:
+    def attempt(self, request: Request) -> Attempt:
         """`publish`, raising only what must stop a job. A step also waits for readers if `max_lag_steps` is set."""
         if not self.config.enabled:
-            return Attempt()
+            return Attempt(error=request.problem)
         running = self._open_run()
         try:
-            attempt = running.courier.run(partial(self._attempt, running.rounds, Request(step, reason, version_id)))
+            attempt = running.courier.run(partial(self._attempt, running.rounds, request))
         except BaseException:
             running.courier.afterwards(self._release_orphan)
             raise
         if attempt.skipped and running.parts.ranks.rank == 0:
-            self.warn(f"Skipped publishing step {step}: {attempt.skipped}")
+            self.warn(f"Skipped publishing step {request.step}: {attempt.skipped}")
         return attempt
 
     def pace(self, step: int) -> None:
@@ -219,10 +222,12 @@ class Publisher:
     def _attempt(self, rounds: Rounds, request: Request, caller: Caller) -> Attempt:
         if self._unreleased is not None:
             problem = "staging=in_place serves the live weights: call release() on the last publication first"
-            return Attempt(error=MxError(problem))
-        attempt = self._account(request, rounds.run(request, caller))
+            request = request._replace(problem=MxError(problem))
+        outcome = rounds.run(request, caller)
+        attempt = self._account(request, outcome)
         lag = self.config.max_lag_steps
-        if lag is None or request.reason.repeats_a_step:
+        refused_on_all_ranks = outcome.decision is None and not isinstance(outcome.error, PublishError | WaitTimeout)
+        if lag is None or request.reason.repeats_a_step or refused_on_all_ranks:
             return attempt
         try:
             rounds.pace(request.step - lag, caller)  # Also after a failure, which the other ranks may not know of.

@@ -41,6 +41,7 @@ class Decision(NamedTuple):
     number: int = 0
     version_id: str = ""
     buffer: int = 0
+    step: int = 0
     skipped: str = ""
     failures: int = 0
     """Of earlier versions, since the last decision."""
@@ -90,8 +91,8 @@ class Rounds:
         except MxError as error:
             return Round(None, error, time.perf_counter() - started)
         if decision.action in (Action.STAGE, Action.STAGE_ONLY):
-            failure = self._stage(request, decision, caller, started)
-        return Round(decision, failure, time.perf_counter() - started)
+            failure = self._stage(request._replace(step=decision.step), decision, caller, started)
+        return Round(decision, request.problem or failure, time.perf_counter() - started)
 
     def pace(self, oldest_step: int, caller: Caller) -> None:
         """Wait until readers have installed this step or a later one."""
@@ -100,6 +101,8 @@ class Rounds:
     # Rank 0's part.
 
     def _decide(self, request: Request, deadline: Deadline) -> Decision:
+        if request.problem:
+            raise request.problem
         uid = request.driver_version
         if uid is not None and not (isinstance(uid, str) and 0 < len(uid.encode(errors="replace")) <= MAX_ID_BYTES):
             raise ConfigError(f"version_id must be text of up to {MAX_ID_BYTES} bytes, not {uid!r:.80}")
@@ -125,7 +128,7 @@ class Rounds:
         if version.buffer is None:
             return self._with_failures(Decision(Action.REFUSED, version.number, version.version_id))
         action = Action.STAGE if version.move_to is None else Action.STAGE_ONLY
-        return self._with_failures(Decision(action, version.number, version.version_id, version.buffer))
+        return self._with_failures(Decision(action, version.number, version.version_id, version.buffer, version.step))
 
     def _with_failures(self, decision: Decision) -> Decision:
         failures = self._leader.take_failures(but_not=decision.number)
@@ -138,7 +141,7 @@ class Rounds:
             return self._leader.reserve(request, deadline, rehearsed=True)
 
         ranks = self._parts.ranks
-        failure = _failure_of(lambda: caller.call(self._parts.staging.rehearse))
+        failure = _failure_of(lambda: caller.call(self._parts.staging.rehearse)) or request.problem
         if ranks.all_true(failure is None):
             return ranks.lead(lambda: self._decision(request, reserve), Decision), None
 
@@ -158,6 +161,8 @@ class Rounds:
         failure: Exception | None = None
         try:
             finish = caller.call(lambda: parts.staging.snapshot(decision.buffer))
+            if request.problem:
+                raise request.problem
             if request.driver_version not in (None, decision.version_id):
                 given = f"rank {parts.ranks.rank} was given {request.driver_version!r:.200}"
                 raise ConfigError(f"{given}, but rank 0 {decision.version_id}")
@@ -201,7 +206,6 @@ class Rounds:
                 self._parts.link.ready(decision.version_id)
         except Exception as error:
             self._parts.link.failed(decision.version_id, fault_of(error))
-        shards.tidy()
 
     def close(self) -> None:
         self._checker.close()

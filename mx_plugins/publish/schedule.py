@@ -8,7 +8,7 @@ from mx_plugins.errors import ConfigError, MxError, PublishError, describe
 from mx_plugins.layout.binding import Binding
 from mx_plugins.publish.publication import Publication
 from mx_plugins.publish.publisher import Publisher
-from mx_plugins.publish.versions import Reason
+from mx_plugins.publish.versions import Reason, Request
 
 
 def check_hook_settings(config: PublishConfig) -> None:
@@ -70,7 +70,7 @@ class Schedule:
             self._last.release()
 
     def _publish(self, step: int, reason: Reason) -> Publication | None:
-        attempt = self.publisher.attempt(step, reason)
+        attempt = self.publisher.attempt(Request(step, reason))
         self._owed = bool(attempt.skipped)
         if attempt.error:
             self._fail(attempt.error)

@@ -4,7 +4,7 @@ import logging
 import resource
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from mx_plugins.errors import PublishError, describe
@@ -91,8 +91,13 @@ class ShardServer:
         buffers = range(len(self._staging.arenas))
         return [self._writer.describe(buffer, self._agent, self.endpoint) for buffer in buffers]
 
-    def keep_serving(self, tell_leader: Callable[[], None]) -> None:
-        """From the heartbeat: replace a transport that has stopped taking readers. If this raises, call it again."""
+    def maintain(self, tell_restarted: Callable[[], None]) -> None:
+        """From a heartbeat, which calls it again soon if it raises."""
+        self._keep_serving(tell_restarted)
+        self._tidy()
+
+    def _keep_serving(self, tell_leader: Callable[[], None]) -> None:
+        """Replace a transport that has stopped taking readers."""
         if not self._restarting:
             if self._transport.is_serving():
                 return
@@ -185,14 +190,14 @@ class ShardServer:
             with self._changed:
                 self._replace(buffer, _Content(number, step))
 
-    def tidy(self) -> None:
-        """Delete the shard records of overwritten versions. Nobody waits for this, so it comes last."""
+    def _tidy(self) -> None:
+        """Delete the shard records of overwritten versions, which the real control plane would keep for ever."""
         with self._changed:
-            stale = self._stale
-            self._stale = []
-        with suppress(RpcError):
-            for version_id in stale:
-                self._control.delete_shard(version_id, self.slot_id, self._control.worker_id)
+            stale = list(self._stale)
+        for version_id in stale:
+            self._control.delete_shard(version_id, self.slot_id, self._control.worker_id)
+            with self._changed:
+                self._stale.remove(version_id)
 
     def withdraw(self) -> list[str]:
         """Offer nothing more. Returns the versions that readers may still be reading, the first time."""

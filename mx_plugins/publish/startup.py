@@ -115,7 +115,7 @@ class _Startup:
         link = LeaderLink(endpoint, self._identity.secret, ranks.rank, coordinator, self._reminder)
         if self._shards:
             self._shards.on_stock_read = link.pin
-            self._resources.callback(Heartbeat(partial(self._shards.keep_serving, link.restarted), self._interval).stop)
+            self._resources.callback(Heartbeat(partial(self._shards.maintain, link.restarted), self._interval).stop)
         self._resources.callback(Heartbeat(self._control.register, self._interval).stop)
         # These are closed first, which ends any call that a thread of ours is stuck in.
         self._resources.callback(link.close)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from mx_plugins.errors import MxError
+
 
 class Reason(Enum):
     """Why a publish is made, which decides what it waits for."""
@@ -32,6 +34,8 @@ class Request(NamedTuple):
     reason: Reason
     driver_version: str | None = None
     """The id of an orchestrator's version, to fill in place of one of the run's own."""
+    problem: MxError | None = None
+    """What is wrong with this rank's call. It still takes part, since the other ranks' calls may be right."""
 
 
 @dataclass(frozen=True)
