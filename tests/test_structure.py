@@ -35,7 +35,7 @@ ONLY_IN = {
     "megatron": ("megatron/", "testing/"),
     "torchtitan": ("torchtitan/", "testing/"),
     "nixl": ("transport/nixl.py",),
-    "grpc": ("protocol/rpc.py",),
+    "grpc": ("protocol/rpc.py", "protocol/polling.py"),
     "modelexpress": ("testing/",),
     "modelexpress_rl": ("testing/",),
     "vllm": ("vllm/", "testing/"),
