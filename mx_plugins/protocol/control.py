@@ -6,8 +6,9 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mx_plugins.errors import ConfigError
 from mx_plugins.protocol import refit_pb2 as pb
-from mx_plugins.protocol.rpc import CONTROL, Client, Code, RpcError
+from mx_plugins.protocol.rpc import CONTROL, MESH_CALL, MODELEXPRESS_RELEASE, Client, Code, RpcError
 from mx_plugins.protocol.timing import RoundTrips
 
 WORKER_TTL = 90
@@ -45,6 +46,8 @@ class Control:
             expected_source_slots=slots,
             state=pb.STAGING,
         )
+        if not reply.version.expected_source_slots:
+            self._check_release(timeout)
         return reply.version
 
     def version(self, uid: str, timeout: float = CALL_TIMEOUT) -> pb.Version | None:
@@ -109,8 +112,21 @@ class Control:
         return bool(self._call("DeleteVersionLease", timeout, **fields).deleted)
 
     def _call(self, method: str, timeout: float, **fields: Any) -> Any:
-        with self.round_trips.timing():
-            return self._client.call(method, timeout, **fields)
+        try:
+            with self.round_trips.timing():
+                return self._client.call(method, timeout, **fields)
+        except RpcError as error:
+            if error.code is Code.INVALID_ARGUMENT:
+                self._check_release(timeout)
+            raise
+
+    def _check_release(self, timeout: float) -> None:
+        """Call when the control plane has misunderstood a request."""
+        if self._client.has_method(MESH_CALL, timeout):
+            raise ConfigError(
+                f"the control plane at {self.address} is a ModelExpress 0.8 server, whose protocol is another; "
+                f"install the server of ModelExpress {MODELEXPRESS_RELEASE}, or run mx-plugins serve"
+            )
 
     def _unless_missing(self, method: str, timeout: float, **fields: Any) -> object:
         try:

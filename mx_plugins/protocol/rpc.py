@@ -21,6 +21,11 @@ from mx_plugins.protocol.auth import Token
 Code: TypeAlias = grpc.StatusCode
 MAX_MESSAGE_BYTES = 100 << 20
 """The most that ModelExpress's own reader accepts."""
+MODELEXPRESS_RELEASE = "0.7.0"
+"""The one whose protocol this is. 0.8 has trainer meshes in place of source slots."""
+MESH_CALL = "GetTrainerMesh"
+"""Only 0.8 has it."""
+_MESH_CALLS = (MESH_CALL, "CreateTrainerMesh", "UpdateTrainerMesh", "DeleteTrainerMesh", "ListWeightVersions")
 
 _OPTIONS = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
 _CLIENT_OPTIONS = [
@@ -71,6 +76,7 @@ class Client:
         self.address, self._title = address, service.title
         self._token, self._admitted = Token() if service is CONTROL else None, False
         self._channel = grpc.insecure_channel(f"dns:///{address}", _CLIENT_OPTIONS)
+        self._wire_name = service.wire_name
         self._methods = {
             method.name: (
                 GetMessageClass(method.input_type),
@@ -98,6 +104,15 @@ class Client:
         message = request(**fields)
         future = self._explain(method, partial(send.future, message, timeout=timeout, metadata=self._metadata()))
         return Call(future, partial(self._explain, method, future.result))
+
+    def has_method(self, method: str, timeout: float) -> bool:
+        """Whether the peer understands a call that our descriptors lack. It is sent an empty request."""
+        send = self._channel.unary_unary(f"/{self._wire_name}/{method}")
+        try:
+            self._explain(method, partial(send, b"", timeout=timeout, metadata=self._metadata()))
+        except RpcError as error:
+            return error.code in (Code.INVALID_ARGUMENT, Code.NOT_FOUND)
+        return True
 
     def _metadata(self) -> list[tuple[str, str]] | None:
         header = self._token and self._token.header()
@@ -179,7 +194,14 @@ def add_service(server: Any, service: Service, servicer: object, as_handler: Cal
         )
         for method in service.descriptor.methods
     }
+    if service is CONTROL:
+        handlers |= dict.fromkeys(_MESH_CALLS, grpc.unary_unary_rpc_method_handler(as_handler(_refuse_newer_client)))
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.wire_name, handlers)])
+
+
+def _refuse_newer_client(request: bytes) -> Message:
+    advice = f"run: pip install modelexpress=={MODELEXPRESS_RELEASE}"
+    raise RpcError(Code.UNIMPLEMENTED, f"mx_plugins does not speak the protocol of ModelExpress 0.8; {advice}")
 
 
 def listen(server: Any, host: str, port: int) -> int:

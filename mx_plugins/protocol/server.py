@@ -24,6 +24,10 @@ from mx_plugins.protocol.runs import RECORD_PREFIX, Key
 RETIRED_VERSIONS_KEPT = 1024
 """The real server remembers every version. This one forgets older retired ones once nobody leases them."""
 
+_MESH_FIELDS = b"\x5a\x04none\x70\x01"
+"""ModelExpress 0.8's `trainer_mesh_id` (field 11) and its generation (14), which 0.7 skips. They make a 0.8 reader ask
+for that mesh, and so hear which release it needs."""
+
 
 @dataclass
 class _Entry:
@@ -158,7 +162,10 @@ class RefitService:
         if request.uid not in self._entries and re.fullmatch(r"[0-9]{1,18}", number) and 0 < int(number) <= highest:
             stub = pb.Version(uid=request.uid, model_name=model_name, payload_format=pb.FULL_TENSOR, state=pb.RELEASING)
             return pb.VersionReply(version=stub)
-        return pb.VersionReply(version=self._entry(request.uid).version)
+        reply = pb.VersionReply(version=self._entry(request.uid).version)
+        if Key.of(reply.version):
+            reply.version.MergeFromString(_MESH_FIELDS)
+        return reply
 
     @_atomic
     def UpdateWeightVersionState(self, request: pb.UpdateStateRequest) -> pb.VersionReply:
