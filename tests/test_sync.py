@@ -100,14 +100,14 @@ def test_a_server_left_mixed_stays_paused_until_a_retry_succeeds(url, publish, v
     server.between = retire_it_anyway
     with VllmSync("m", server.url, url) as fleet:
         assert fleet.sync() == {server.url: None}
-        assert server.paused and len(set(server.values)) > 1 and "retired" in str(fleet.errors[server.url])
+        assert server.paused and len(set(server.values)) > 1 and "is not READY" in str(fleet.errors[server.url])
         server.between = lambda: None
         (step,) = fleet.sync().values()
         assert server.values == [step] * workers and not server.paused and not fleet.errors
     assert not server.served_mixed
 
 
-def test_a_failure_hidden_behind_late_replies_is_not_taken_for_success(url, publish, vllm):
+def test_any_workers_failure_keeps_the_server_paused(url, publish, vllm):
     server = vllm(2)
     with VllmSync("m", server.url, url) as fleet:
         fleet.sync()
@@ -122,16 +122,16 @@ def test_a_failure_hidden_behind_late_replies_is_not_taken_for_success(url, publ
 
 def test_a_failure_before_the_update_resumes_the_server(url, publish, vllm):
     server = vllm()
-    server.before["start_weight_update"] = lambda: 1 / 0
+    server.before["pause"] = lambda: server.before.update(start_weight_update=lambda: 1 / 0)
     with VllmSync("m", server.url, url) as fleet:
         assert fleet.sync() == {server.url: None}
-    assert not server.paused and server.values == [-1]
+    assert "pause" in server.calls and not server.paused and server.values == [-1]
 
 
 def test_an_update_that_hangs_runs_out_its_deadline(url, publish, vllm):
     server, release = vllm(), threading.Event()
     server.before["update_weights"] = release.wait
-    with VllmSync("m", server.url, url, timeout=0.3) as fleet:
+    with VllmSync("m", server.url, url, timeout=1) as fleet:
         assert fleet.sync() == {server.url: None}
         assert "Timeout" in str(fleet.errors[server.url]) and server.paused
     server.before["update_weights"], server.paused = None, False
@@ -146,7 +146,10 @@ def test_a_restart_during_the_update_is_not_taken_for_success(url, publish, vllm
         server.restart()
         server.paused = True  # Even so, its workers have not been initialised.
 
-    server.before["start_weight_update"] = restart_once
+    def arm():
+        server.before = {"start_weight_update": restart_once}
+
+    server.before["pause"] = arm
     with VllmSync("m", server.url, url) as fleet:
         assert fleet.sync() == {server.url: 0}
     assert server.values == [0] and not server.paused and server.calls.count("get_world_size") == 2
@@ -228,7 +231,7 @@ def test_the_command(url, publish, vllm):
     assert process.returncode == 0 and not one.paused and not two.paused
 
 
-def test_a_later_sync_knows_of_the_late_replies_that_an_earlier_one_caused(url, publish, vllm):
+def test_a_later_sync_mends_what_an_earlier_one_left_mixed(url, publish, vllm):
     server = vllm(2)
     for step, broken in enumerate([None, server.workers[0], None, server.workers[1], None], 1):
         publish(step)

@@ -1,80 +1,110 @@
-"""The official vLLM wheel serves SmolLM2 while each engine fine-tunes it. Run it with scripts/test-vllm."""
+"""`mx-plugins sync` and the official vLLM wheel without the plugin. Transformers judges what the server says.
 
-import os
+Run it with scripts/test-vllm.
+"""
+
 import subprocess
-from pathlib import Path
+from contextlib import closing, contextmanager
 
-import httpx
 import pytest
 import torch
-from support import COMMAND, on_policy, train_megatron, train_titan, wait_for_port
+from planes import EmbeddedPlane
+from support import COMMAND, on_policy, train_megatron, train_titan
+from vllm_models import checkpoint
+from vllm_server import CLOSE, Checkpoints, Server, errors
 
-from mx_plugins.testing.launch import free_port
-from mx_plugins.testing.tiny import TinyJob, counting, load_export
+from mx_plugins import LayoutError, VllmSync
+from mx_plugins.testing.tiny import TinyJob, load_export
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
 
-@pytest.fixture
-def vllm(tmp_path, smollm2):
-    port, log = free_port(), tmp_path / "vllm.log"
-    command = [
-        *(Path(os.environ["MX_VLLM_ENV"], "bin/vllm"), "serve", smollm2, "--host=127.0.0.1", f"--port={port}"),
-        *("--enforce-eager", "--max-model-len=256", "--kv-cache-memory-bytes=268435456"),
-        '--weight-transfer-config={"backend": "modelexpress"}',
-    ]
-    environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    if not torch.cuda.is_available():
-        command += ["--worker-cls=mx_plugins.testing.vllm.Worker", '--compilation-config={"custom_ops": ["none"]}']
-        environment |= {"VLLM_TARGET_DEVICE": "cpu", "PYTHONPATH": str(Path(__file__).parents[1])}
+@contextmanager
+def stock_server(folder, log, **options):
+    options["weight_transfer_config"] = {"backend": "modelexpress"}
+    with closing(Server(folder, log, options, {"VLLM_SERVER_DEV_MODE": "1"})) as server:
+        server.until(server.healthy, 600)
+        yield server
+
+
+def assert_serves(server, model, label):
+    choice = server.generate(4)
+    assert [span["version"].split()[0] for span in choice["weight_versions"]] == [label]
+    assert errors(model, choice).max() < CLOSE
+
+
+def load(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def test_two_workers_through_a_bad_run_a_restarted_control_plane_and_a_shutdown(tmp_path, monkeypatch):
+    folders = [checkpoint(tmp_path, "llama", seed) for seed in range(3)]
     with (
-        open(log, "w") as output,
-        subprocess.Popen(command, cwd=tmp_path, env=os.environ | environment, stdout=output, stderr=output) as server,
+        closing(EmbeddedPlane()) as plane,
+        stock_server(folders[0], tmp_path / "vllm.log", tensor_parallel_size=2) as server,
     ):
-        try:
-            wait_for_port(port, server, log)
-            httpx.get(f"http://127.0.0.1:{port}/health", timeout=600, trust_env=False).raise_for_status()
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr("mx_plugins.serving.stock_fit.find_checkpoint", lambda source: None)
+            trainer = Checkpoints(plane.url, folders, lacking="layers.1.self_attn.k_proj")
+            with closing(trainer.publisher), VllmSync("m", server.url, plane.url) as fleet:
+                trainer.publish(1)
+                assert fleet.sync() == {server.url: None}
+                assert isinstance(fleet.errors[server.url], LayoutError) and "k_proj" in str(fleet.errors)
+                assert errors(load(folders[0]), server.generate(4)).max() < CLOSE
+
+            trainer = Checkpoints(plane.url, folders)
+            with closing(trainer.publisher), VllmSync("m", server.url, plane.url) as fleet:
+                label = trainer.publish(1)
+                assert fleet.sync() == {server.url: 1}, fleet.errors
+                assert_serves(server, load(folders[1]), label)
+
+        with VllmSync("m", server.url, plane.url, pause_mode="keep") as fleet:
+            for step in (2, 3):
+                plane.close()
+                plane.start()
+                trainer = Checkpoints(plane.url, folders)
+                with closing(trainer.publisher):
+                    label = trainer.publish(step)
+                    assert fleet.sync() == {server.url: step}, fleet.errors
+                assert_serves(server, load(folders[step % 3]), label)
+            assert server.log.read_text().count("ModelExpress weight update applied") == 2 * 3
+
+            server.http.post("/shutdown_weight_transfer_engine").raise_for_status()
+            trainer = Checkpoints(plane.url, folders)
+            with closing(trainer.publisher):
+                trainer.publish(4)
+                for message in ("shut its transfer engine down", "accepts updates without applying them"):
+                    assert fleet.sync() == {server.url: 3} and message in str(fleet.errors)
+            assert_serves(server, load(folders[0]), label)
 
 
-def generate(vllm, prompt):
-    request = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-    reply = httpx.post(f"{vllm}/v1/completions", json=request, timeout=300, trust_env=False)
-    return reply.raise_for_status().json()["choices"][0]["token_ids"]
+def test_after_sync_vllm_generates_what_transformers_does_on_each_engines_export(request, real_url, tmp_path, smollm2):
+    steps = 2
+    trainers = {
+        "torchtitan": (request.getfixturevalue("titan_launchers")("0.4.0"), train_titan),
+        "megatron": (request.getfixturevalue("megatron"), train_megatron),
+    }
+    model = load(smollm2)
+    prompt = [*range(5, 13)]
+    with stock_server(smollm2, tmp_path / "vllm.log") as server:
+        command = [COMMAND, "sync", "live", f"--server-url={real_url}", f"--vllm={server.url}"]
+        with subprocess.Popen(command) as sync:
+            try:
+                for name, (launcher, train) in trainers.items():
+                    before = server.generate(8, prompt)["token_ids"]
+                    settings = on_policy(real_url, model_name="live", every_n_steps=steps, timeout=300)
+                    job = TinyJob(
+                        pretrained=smollm2, steps=steps, learning_rate=1e-3, mx=settings, export_steps=[steps]
+                    )
+                    job.write(tmp_path / name)
+                    launcher.run(2, train, tmp_path / name, timeout=600)
 
-
-@pytest.mark.parametrize("engine", ["torchtitan", "megatron"])
-def test_after_sync_vllm_generates_what_transformers_does_on_the_export(
-    request, engine, vllm, real_url, tmp_path, smollm2
-):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    steps = 8
-    if engine == "torchtitan":
-        launcher, train = request.getfixturevalue("titan_launchers")("0.4.0"), train_titan
-        prompt = AutoTokenizer.from_pretrained(smollm2)("w11").input_ids
-    else:
-        launcher, train = request.getfixturevalue("megatron"), train_megatron
-        prompt = counting(5, 8)
-    before = generate(vllm, prompt)
-    settings = on_policy(real_url, model_name=engine, every_n_steps=4, max_lag_steps=3, timeout=600)
-    TinyJob(pretrained=smollm2, steps=steps, learning_rate=5e-4, mx=settings, export_steps=[steps]).write(tmp_path)
-    command = [
-        COMMAND,
-        "sync",
-        engine,
-        f"--server-url={real_url}",
-        f"--vllm={vllm}",
-    ]
-    with subprocess.Popen(command) as sync:
-        try:
-            launcher.run(2, train, tmp_path, timeout=1200)
-        finally:
-            sync.terminate()
-
-    model = AutoModelForCausalLM.from_pretrained(smollm2)
-    assert set(model.load_state_dict(load_export(tmp_path, steps), strict=False).missing_keys) <= {"lm_head.weight"}
-    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=None)
-    assert generate(vllm, prompt) == tokens[0, len(prompt) :].tolist() != before
+                    missing = model.load_state_dict(load_export(tmp_path / name, steps), strict=False).missing_keys
+                    assert set(missing) <= {"lm_head.weight"}
+                    choice = server.generate(8, prompt)
+                    assert choice["weight_versions"][0]["version"].startswith(f"{steps}@")
+                    assert choice["token_ids"] != before and errors(model, choice, prompt).max() < 4 * CLOSE
+            finally:
+                sync.terminate()

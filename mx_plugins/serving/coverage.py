@@ -124,7 +124,7 @@ class Contract:
         larger = [f"{name} is {specs[name].shape}, not {end}" for name, end in ends.items() if end != specs[name].shape]
         # Loaders drop a bias that the model lacks without a word.
         biases = [name for name in self._ignored if name.endswith(".bias") and f"{name[:-4]}weight" in ends]
-        _refuse(misshapen=larger, extra=sorted(biases))
+        refuse(misshapen=larger, extra=sorted(biases))
         _check_dtypes(specs, placement)
 
     def check(self, specs: Specs) -> list[str]:
@@ -144,7 +144,7 @@ class Contract:
                 misshapen.append(f"{name} is {found.dtype}, not {wanted.dtype}")
         unused = [name for name, spec in specs.items() if name not in self._used and name not in tied and spec.nbytes]
         skipped = [name for name in unused if name in self._ignored or self._is_extra_head(name)]
-        _refuse(missing, misshapen, extra=sorted(set(unused) - set(skipped)))
+        refuse(missing, misshapen, extra=sorted(set(unused) - set(skipped)))
         self._accepted = specs
         self._skipped = skipped
         return skipped
@@ -154,7 +154,8 @@ class Contract:
         return head is not None and head not in self._heads
 
 
-def _refuse(missing: Sequence[str] = (), misshapen: Sequence[str] = (), extra: Sequence[str] = ()) -> None:
+def refuse(missing: Sequence[str] = (), misshapen: Sequence[str] = (), extra: Sequence[str] = ()) -> None:
+    """Raise `LayoutError` if there is any of these."""
     problems = []
     if missing:
         problems.append(f"it lacks {listing(missing, 4)}")

@@ -86,6 +86,8 @@ class Server(ABC):
     """How `mx-plugins status` shows it."""
     reports = True
     """Whether this process speaks to the trainer for the server."""
+    remote = False
+    """It is driven from outside, so it may be down, and its pause may outlast many steps."""
 
     def choose(self, pick: Callable[[], Version | None]) -> Version | None:
         """Call `pick`. A server that several processes drive calls it in one, and gives them all its result."""

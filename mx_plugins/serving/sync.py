@@ -1,6 +1,5 @@
 """Keeping stock vLLM servers on a model's newest version. Each server moves at its own pace."""
 
-import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -10,9 +9,10 @@ from mx_plugins.arguments import MinStep, Texts, Timeout, clean
 from mx_plugins.config import clean_model_name
 from mx_plugins.errors import ConfigError, MxError
 from mx_plugins.protocol.address import server_address
-from mx_plugins.protocol.control import HEARTBEAT
-from mx_plugins.protocol.timing import Heartbeat
-from mx_plugins.serving.follower import PauseMode, ServerFollower
+from mx_plugins.serving.follower import ServerFollower
+from mx_plugins.serving.settings import ServerSettings
+from mx_plugins.serving.stock_fit import RunContents
+from mx_plugins.serving.stock_server import PauseMode, StockServer
 from mx_plugins.serving.vllm import clean_url
 from mx_plugins.subscribe.worker import Job
 
@@ -46,8 +46,10 @@ class VllmSync:
         distinct = dict.fromkeys(map(clean_url, clean("urls", urls, Texts)))
         if not distinct:
             raise ConfigError("give at least one vLLM server")
-        self._followers = [ServerFollower(url, name, address, pause_mode, self._timeout) for url in distinct]
-        self._heartbeat = Heartbeat(self._beat, HEARTBEAT)
+        settings = ServerSettings(name, address, prefetch="off", timeout=self._timeout)
+        self._contents = RunContents(settings)
+        servers = [StockServer(url, settings, pause_mode, self._contents) for url in distinct]
+        self._followers = [ServerFollower(server, settings) for server in servers]
         self._closed = False
 
     @property
@@ -67,13 +69,13 @@ class VllmSync:
             min_step: Wait for this step or a later one.
 
         Raises:
-            ConfigError: A server can never take the version. None has been paused.
+            ConfigError: A server is not set up for these weights. None has been paused.
             WaitTimeout: No version came in time.
         """
         min_step = clean("min_step", min_step, MinStep | None)
-        lacking = self._on_each(self._followers, lambda each, job: each.lacks_newest(job, min_step, self._timeout))
-        behind = [follower for follower, lacks in zip(self._followers, lacking, strict=True) if lacks]
-        self._on_each(behind, lambda each, job: each.catch_up(job, min_step))
+        passed = self._on_each(self._followers, lambda each, job: each.get_ready(job, min_step))
+        ready = [follower for follower, is_ready in zip(self._followers, passed, strict=True) if is_ready]
+        self._on_each(ready, lambda each, job: each.catch_up(job, min_step))
         return self.steps
 
     def follow(self, stop: threading.Event | None = None) -> None:
@@ -84,7 +86,7 @@ class VllmSync:
         """
         self._check_open()
         try:
-            self._on_each(self._followers, lambda each, job: each.lacks_newest(job, None, math.inf), stop)
+            self._on_each(self._followers, ServerFollower.check_before_following, stop)
             self._on_each(self._followers, ServerFollower.follow, stop)
         except MxError:
             if not (self._closed or (stop and stop.is_set())):
@@ -116,10 +118,6 @@ class VllmSync:
         if self._closed:
             raise MxError("this VllmSync is closed")
 
-    def _beat(self) -> None:
-        for follower in self._followers:
-            follower.keep_alive()
-
     def close(self) -> None:
         """Lets updates that are under way finish. Any thread may call it."""
         self._closed = True
@@ -127,7 +125,7 @@ class VllmSync:
             follower.worker.stop()
         for follower in self._followers:
             follower.worker.join()
-        self._heartbeat.stop()
+        self._contents.close()
 
     def __enter__(self) -> Self:
         return self

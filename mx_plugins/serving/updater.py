@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +23,12 @@ _LOOK_SECONDS = 2.0
 """How long one wait for a version lasts. Between two, the server is asked how it stands."""
 _ASLEEP_SECONDS = 0.1
 _REMINDER_SECONDS = 60.0
+_PAUSED_SECONDS = 30.0
+"""The longest that a paused server waits for a live trainer to have a READY version."""
+MEND_ATTEMPTS = 3
+"""For so many attempts a trainer waits for a remote server that is mixed, and so keeps a version to mend it with."""
+_READ_ATTEMPTS = 30
+"""And for so many, about a second apart, for one that cannot read yet."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,10 @@ class Updater:
     def __init__(self, server: Server, settings: ServerSettings, *, counted: bool) -> None:
         self.mixed = False
         """A swap has failed halfway, and the server stays paused until one succeeds."""
+        self.error: Exception | None = None
+        """What `note_failure` was last told, unless the server has since been found current."""
+        self._failures = 0
+        self._log_prefix = f"{server.name}: " if server.remote else ""
         self._server = server
         self._settings = settings
         self._counted = counted and server.reports
@@ -116,10 +127,34 @@ class Updater:
                 self._tell(f"Will try again: {error}")
                 self._sleep(0.1)
 
-    def follow(self) -> None:
-        """Install each new version of each run, through every failure, until this is closed."""
+    def newest(self, min_step: int | None, seconds: float) -> Version:
+        """Wait for a READY version, or raise `WaitTimeout`. Rank 0 keeps it until `check` or `update` has ended."""
+        self._run.following = self._counted
+        return self._next(seconds, min_step, newer=False)
+
+    def check(self, version: Version) -> None:
+        """Raise what `update` would raise before its pause."""
+        try:
+            state = self._server.state()
+            if state.version != version and not state.asleep:
+                self._prefetch(version)
+        finally:
+            self._run.release_hold()
+
+    def note_failure(self, error: Exception) -> None:
+        """Log why an attempt failed. A remote server that is down or unfit then stops holding the trainer back."""
+        self._failures = self._failures + 1 if self.error else 1
+        self.error = error
+        self._tell(f"{self._standing()}: {describe(error)}")
+        if self._server.remote:
+            attempts = _READ_ATTEMPTS if isinstance(error, PullError) else 0
+            self._run.following = self._counted and self._failures < (MEND_ATTEMPTS if self.mixed else attempts)
+            self._run.failed(describe(error))
+
+    def follow(self, stop: Callable[[], bool] = lambda: False) -> None:
+        """Install each new version of each run, through every failure, until this is closed or `stop` returns true."""
         failures = 0
-        while not self._worker.stopping:
+        while not (self._worker.stopping or stop()):
             try:
                 if failures:
                     self._sleep(min(0.025 * 2 ** min(failures, 6), 1.0))
@@ -131,7 +166,7 @@ class Updater:
                 if self._worker.stopping:
                     return
                 failures += 1
-                self._tell(f"{self._standing()}: {describe(error)}")
+                self.note_failure(error)
 
     def _follow_once(self) -> None:
         state = self._server.state()
@@ -160,6 +195,8 @@ class Updater:
             version = self._prefetched
         if version is not None and (stopped or version != state.version):
             self._move_to(version)
+        elif self._server.remote and self.error and state.version and not (refused or self._run.obstacle):
+            self._report(state.version)  # It answers again, and lacks nothing.
 
     def _look_past(self, refused: Version | None) -> Version | None:
         """The newest version, if it has taken the place of the refused one without a higher step."""
@@ -187,6 +224,7 @@ class Updater:
             answers = self._prefetch(version)
             if self._settings.prefetch != "off":
                 self._prefetched = version
+            if self._settings.prefetch != "off" or self._server.remote:
                 self._run.release_hold()
             version, pause_seconds = self._swap(version)
         except _Asleep:
@@ -206,8 +244,9 @@ class Updater:
         self._skipped = skipped
         bytes_read = sum(answer.bytes_read for answer in answers)
         if self._server.reports:
-            figures = (version.step, version.run_id, bytes_read / 1e6, pause_seconds * 1e3)
-            logger.info("Now at step %s of run %s: read %.1f MB, paused for %.0f ms", *figures)
+            read = "" if self._server.remote else f"read {bytes_read / 1e6:.1f} MB, "
+            figures = (version.step, version.run_id, read, pause_seconds * 1e3)
+            logger.info("%sNow at step %s of run %s: %spaused for %.0f ms", self._log_prefix, *figures)
         return Update(version.version_id, version.run_id, version.step, bytes_read, pause_seconds)
 
     def _prefetch(self, version: Version) -> list[Answer]:
@@ -236,7 +275,8 @@ class Updater:
                 raise _Asleep
             if self._settings.prefetch == "off":
                 # While the pause waited for requests, the trainer may have moved on, or died.
-                version = self._server.choose(partial(self._newest_of_run, version)) or version
+                pick = self._await_newest_of_run if self._server.remote else self._newest_of_run
+                version = self._server.choose(partial(pick, version)) or version
                 self._prefetch(version)
             mixed = True  # Until the answers say otherwise.
             answers = self._server.install(version)
@@ -259,9 +299,19 @@ class Updater:
             return None
         return newest if newest.run_id == version.run_id else None
 
+    def _await_newest_of_run(self, version: Version) -> Version:
+        """For a server that held no version through its pause. It does not wait for a trainer to come back."""
+        deadline = Deadline(min(_PAUSED_SECONDS, self._settings.timeout))
+        while (newest := self._newest_of_run(version)) is None:
+            if self._run.obstacle or self._run.run_id != version.run_id or not deadline.left():
+                raise PullError(f"after the pause, run {version.run_id} had no version to give")
+            self._sleep(0.01)
+        return newest
+
     def _report(self, version: Version) -> None:
         self._reported = version
         self._refused = None
+        self.error = None
         self._notice = ""
         self._run.following = self._counted
         if self._server.reports:
@@ -276,7 +326,7 @@ class Updater:
         """Log why the server is not moving, unless that was the last thing logged."""
         due = remind and time.monotonic() > self._notice_due
         if self._server.reports and (notice != self._notice or due):
-            logger.warning("%s", notice)
+            logger.warning("%s%s", self._log_prefix, notice)
             self._notice_due = time.monotonic() + _REMINDER_SECONDS
         self._notice = notice
 
