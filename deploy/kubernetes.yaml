@@ -1,4 +1,4 @@
-# A control plane, a trainer on two nodes, two vLLM servers, and sync between them. Name your own images, then:
+# A control plane, a trainer on two nodes, and two vLLM servers that follow it. Name your own images, then:
 #
 #   kubectl create secret generic mx-token --from-literal=token="$(head -c 32 /dev/urandom | base64)"
 #   kubectl apply -f deploy/kubernetes.yaml
@@ -14,7 +14,7 @@ items:
     metadata: {name: mx}
     spec: {clusterIP: None, publishNotReadyAddresses: true, selector: {app: mx}}
   - apiVersion: networking.k8s.io/v1
-    kind: NetworkPolicy  # Ranks use random ports, and vLLM's dev routes take no token. Label your clients app=mx.
+    kind: NetworkPolicy  # Ranks and readers use random ports, which take no token. Label your clients app=mx.
     metadata: {name: mx}
     spec:
       podSelector: {matchLabels: {app: mx}}
@@ -43,11 +43,6 @@ items:
               volumeMounts: &mounts
                 - {name: token, mountPath: /etc/mx, readOnly: true}
                 - {name: shm, mountPath: /dev/shm}
-            - name: sync
-              image: your-trainer-image
-              command: [mx-plugins, sync, policy, --vllm, "vllm-0.mx:8000", --vllm, "vllm-1.mx:8000"]
-              env: *env
-              volumeMounts: *mounts
 
   - apiVersion: batch/v1
     kind: Job
@@ -91,6 +86,7 @@ items:
     spec:
       replicas: 2
       serviceName: mx
+      podManagementPolicy: Parallel  # None is ready before the trainer has published.
       selector: {matchLabels: {app: mx, role: vllm}}
       template:
         metadata: {labels: {app: mx, role: vllm}}
@@ -98,10 +94,11 @@ items:
           volumes: *volumes
           containers:
             - name: vllm
-              image: your-vllm-image  # With modelexpress and nixl.
+              image: your-vllm-image  # vLLM 0.36, with mx_plugins installed.
               command: [vllm, serve, meta-llama/Llama-3.1-8B, --host, 0.0.0.0, --port, "8000"]
-              args: [--gpu-memory-utilization, "0.7", --weight-transfer-config, '{"backend": "modelexpress"}']
-              env: [*token, {name: VLLM_SERVER_DEV_MODE, value: "1"}]
+              args: [--served-model-name, policy, --load-format, mx_plugins]
+              env: *env
+              readinessProbe: {httpGet: {path: /health, port: 8000}}
               volumeMounts: *mounts
               securityContext: *rdma
               resources: {limits: {nvidia.com/gpu: 1, rdma/ib: 1}}

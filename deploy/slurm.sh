@@ -7,7 +7,7 @@
 # Submit it from a folder that every node shares.
 #SBATCH --nodes=4 --gpus-per-node=8 --exclusive
 set -euo pipefail
-: "${MODEL:?must name the checkpoint that vLLM starts from}" "${VLLM_NODES:=2}" "${GPUS:=8}" "${NIC:=eth0}"
+: "${MODEL:?must name the model whose config and tokenizer vLLM takes}" "${VLLM_NODES:=2}" "${GPUS:=8}" "${NIC:=eth0}"
 mapfile -t nodes < <(scontrol show hostnames)
 head=${nodes[0]} trainers=$((${#nodes[@]} - VLLM_NODES))
 
@@ -20,11 +20,9 @@ export MX_AUTH_TOKEN_PATH MX_SERVER_ADDRESS=$head:8001 GLOO_SOCKET_IFNAME=$NIC N
 
 mx-plugins serve --host 0.0.0.0 --port 8001 &
 for node in "${nodes[@]:trainers}"; do
-  VLLM_SERVER_DEV_MODE=1 srun --nodes=1 --ntasks=1 --nodelist="$node" vllm serve "$MODEL" --host "$node" --port 8000 \
-    --tensor-parallel-size "$GPUS" --gpu-memory-utilization 0.7 --weight-transfer-config '{"backend": "modelexpress"}' &
-  fleet+=(--vllm "$node:8000")
+  srun --nodes=1 --ntasks=1 --nodelist="$node" vllm serve "$MODEL" --host "$node" --port 8000 \
+    --tensor-parallel-size "$GPUS" --served-model-name policy --load-format mx_plugins &
 done
-mx-plugins sync policy "${fleet[@]}" &
 for ((rank = 0; rank < trainers; rank++)); do
   srun --nodes=1 --ntasks=1 --nodelist="${nodes[rank]}" torchrun --nnodes="$trainers" --node-rank="$rank" \
     --nproc-per-node="$GPUS" --master-addr="$head" --master-port=29500 "$@" &

@@ -12,13 +12,25 @@ from pathlib import Path
 import pytest
 import yaml
 from support import TITAN_RECIPE, until
+from vllm_models import ENVIRONMENT, OPTIONS, flags
 
-from mx_plugins.testing.tiny import TinyJob
+from mx_plugins.testing.tiny import LLAMA, TinyJob
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = {"model_name": "policy", "max_lag_steps": 0, "on_error": "raise", "timeout": 600}
 TRAIN = ["-m", "mx_plugins.testing.torchtitan", *TITAN_RECIPE]
 TRAIN += ["--override", f"mx_plugins.torchtitan.publish={json.dumps(SETTINGS)}"]
+FOLLOWER = """
+import argparse
+from mx_plugins import Subscriber
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--load-format", choices=["mx_plugins"], required=True)
+parser.add_argument("--served-model-name", required=True)
+for weights in Subscriber(parser.parse_known_args()[0].served_model_name).follow():
+    print(f"Now at step {weights.step} of run {weights.run_id}")
+"""
+"""Finds its trainer as the plugin does: by the served name, and the address and the token in its environment."""
 pytestmark = pytest.mark.slow
 
 
@@ -50,28 +62,31 @@ def program(folder, name, text):
 
 
 def stand_in_for_vllm(folder):
-    program(folder, "vllm", shlex.join(["exec", sys.executable, str(ROOT / "tests/fake_vllm.py")]) + ' "$@"')
+    program(folder, "vllm", shlex.join(["exec", sys.executable, "-uc", FOLLOWER]) + ' "$@"')
 
 
 @pytest.mark.parametrize(
     "vllm", ["stand-in", pytest.param("real", marks=[pytest.mark.vllm, pytest.mark.timeout(1800)])]
 )
-def test_the_slurm_script(network, run, tmp_path, smollm2, vllm):
+def test_the_slurm_script(network, run, tmp_path, vllm):
     hosts = [network.add_host() for _ in range(3)]
     program(tmp_path, "scontrol", "printf '%s\\n' " + " ".join(host.address for host in hosts))
     program(tmp_path, "srun", f'exec ip netns exec "{network.switch}-${{3##*.}}" "${{@:4}}"')
     if vllm == "real":
-        cpu = "VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 UCX_NET_DEVICES=eth0"
-        options = "--enforce-eager --max-model-len=256 --kv-cache-memory-bytes=268435456 --gpu-memory-utilization=0.2"
-        options += """ --worker-cls=mx_plugins.testing.vllm.Worker '--compilation-config={"custom_ops": ["none"]}'"""
-        program(tmp_path, "vllm", f'{cpu} exec {os.environ["MX_VLLM_ENV"]}/bin/vllm "$@" {options}')
+        variables = {name: value for name, value in ENVIRONMENT.items() if not name.startswith(("MX_", "UCX_"))}
+        command = ["exec", "env", *(f"{name}={value}" for name, value in variables.items())]
+        command += [f"{os.environ['MX_VLLM_ENV']}/bin/python", str(ROOT / "tests/vllm_forking.py")]
+        program(tmp_path, "vllm", f'{shlex.join(command)} "$@" {shlex.join(flags(OPTIONS))}')
     else:
         stand_in_for_vllm(tmp_path)
-    TinyJob(pretrained=smollm2 if vllm == "real" else None).write(tmp_path)
-    job = run(hosts[0], [ROOT / "deploy/slurm.sh", *TRAIN], {"MODEL": smollm2, "VLLM_NODES": "1", "GPUS": "1"})
+    wider_heads = {"num_attention_heads": 4}  # vLLM's CPU attention has no narrower ones.
+    TinyJob(hf_config=wider_heads).write(tmp_path)
+    (model := tmp_path / "config-alone").mkdir()
+    (model / "config.json").write_text(json.dumps(LLAMA | wider_heads | {"max_position_embeddings": 256}))
+    job = run(hosts[0], [ROOT / "deploy/slurm.sh", *TRAIN], {"MODEL": str(model), "VLLM_NODES": "1", "GPUS": "1"})
     assert job.wait() == 0, (tmp_path / "log").read_text()[-6000:]
     log = (tmp_path / "log").read_text()
-    assert "with a token" in log and f"{hosts[2].address}:8000 is at step 2" in log
+    assert "with a token" in log and "Now at step 2 of run" in log
     assert not list(tmp_path.glob(".mx-token*"))
 
 
@@ -97,5 +112,4 @@ def test_the_kubernetes_manifests_commands(network, run, tmp_path):
         pod: [start(pod, each) for each in items[pod.rstrip("-01")]["template"]["spec"]["containers"]] for pod in pods
     }
     assert [started[f"trainer-{node}"][0].wait() for node in (0, 1)] == [0, 0], (tmp_path / "log").read_text()[-6000:]
-    for pod in ("vllm-0", "vllm-1"):
-        until(lambda: f"{pods[pod].address}:8000 is at step 2" in (tmp_path / "log").read_text())  # noqa: B023
+    until(lambda: (tmp_path / "log").read_text().count("Now at step 2 of run") == 2)
