@@ -94,7 +94,7 @@ def test_after_sync_vllm_generates_what_transformers_does_on_each_engines_export
             try:
                 for name, (launcher, train) in trainers.items():
                     before = server.generate(8, prompt)["token_ids"]
-                    settings = on_policy(real_url, model_name="live", every_n_steps=steps, timeout=300)
+                    settings = on_policy(real_url, model_name="live", every_n_steps=2, max_lag_steps=1, timeout=300)
                     job = TinyJob(
                         pretrained=smollm2, steps=steps, learning_rate=1e-3, mx=settings, export_steps=[steps]
                     )
