@@ -76,6 +76,10 @@ class PublishConfig:
     know which weights those are; for `Publisher.bind`, a `transformers` model does, or pass `row_parallel=`
     patterns."""
 
+    deltas: Literal["auto", "on", "off"] = "auto"
+    """Send readers only the values that changed, losslessly. `auto`: while some reader's link is slow enough to gain
+    by that. `on`: to every reader. Each rank then keeps a copy of its slot in host memory."""
+
     on_error: Literal["continue", "raise"] = "continue"
     """What the engine hooks do when a publish fails mid-run. `continue`: log and count it. `raise`: stop the job."""
 

@@ -110,7 +110,8 @@ def assert_metrics(folder):
     (file,) = folder.rglob("events.*")
     events = EventAccumulator(str(file)).Reload()
     last = {tag: events.Scalars(tag)[-1] for tag in events.Tags()["scalars"] if tag.startswith("mx/")}
-    assert last.keys() == {f"mx/{name}" for name in ("version", "skips", "failures", "bytes", "blocked_seconds")}
+    names = ("version", "skips", "failures", "bytes", "blocked_seconds", "changed_share", "bytes_saved")
+    assert last.keys() == {f"mx/{name}" for name in names}
     assert (last["mx/version"].step, last["mx/version"].value, last["mx/failures"].value) == (2, 3, 0)
     assert last["mx/bytes"].value > 0 < last["mx/blocked_seconds"].value
 

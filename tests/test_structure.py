@@ -12,13 +12,14 @@ from mx_plugins import engines
 
 PACKAGE = Path(engines.__file__).parent
 BASE = {"arguments", "config", "engines", "errors"}
-CORE = BASE | {"checkpoint", "layout", "protocol", "transport"}
+CORE = BASE | {"checkpoint", "delta", "layout", "protocol", "transport"}
 MAY_IMPORT = {
     "errors": set(),
     "engines": set(),
     "arguments": {"errors"},
     "config": {"arguments", "errors", "protocol", "transport"},
     "checkpoint": BASE | {"layout"},
+    "delta": {"errors", "layout"},
     "layout": {"config", "errors"},
     "protocol": {"arguments", "errors"},
     "transport": {"errors", "protocol"},

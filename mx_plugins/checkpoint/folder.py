@@ -8,13 +8,14 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
 import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from mx_plugins.checkpoint import disk
@@ -51,6 +52,7 @@ class Folder:
         self.path = path.expanduser().resolve()
         self._assets = assets
         self._file_bytes = file_bytes
+        self._weight_map: dict[str, str] = {}
         if Path.cwd().is_relative_to(self.path) or self.path.is_mount():
             raise ConfigError(f"{self.path} is in use as a working or mounted folder; name a new folder inside it")
         self._updater = Updater(self.path)
@@ -116,6 +118,21 @@ class Folder:
                 sync.result()
             self._check_is_ours()
             self._updater.commit(Index(Metadata(written.nbytes, mark), written.weight_map))
+        self._weight_map = written.weight_map
+
+    def load(self, tensors: Mapping[str, torch.Tensor]) -> bool:
+        """Fill tensors with what this object last committed. Returns false if the files no longer have them all."""
+        try:
+            for file_name, names in groupby(tensors, self._weight_map.__getitem__):
+                with safe_open(self.path / file_name, "pt") as file:
+                    for name in names:
+                        stored = file.get_tensor(name)
+                        if (stored.shape, stored.dtype) != (tensors[name].shape, tensors[name].dtype):
+                            return False
+                        tensors[name].copy_(stored)
+        except (KeyError, OSError, SafetensorError):
+            return False
+        return True
 
     def _divide(self, contents: Contents, names: Sequence[str]) -> Iterator[list[str]]:
         """Each file's names."""

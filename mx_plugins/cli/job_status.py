@@ -34,6 +34,11 @@ class Reader(Struct):
     error: str
     pause_seconds: float | None
     """How long its last swap stopped it, if it is a server."""
+    bytes_read: int
+    """For its last version, as are the next two."""
+    bytes_saved: int
+    changed_share: float | None
+    """None if it was read in full."""
 
 
 class Status(Struct):
@@ -71,7 +76,20 @@ def read_status(control: Control) -> Status:
 
     def reader(each: run_pb2.ReaderStatus) -> Reader:
         step = each.step if each.HasField("step") else None
-        return Reader(each.id, each.following, step, each.silent_seconds, each.error, each.pause_seconds or None)
+        last = each.last_read
+        share = last.changed_share if last.HasField("changed_share") else None
+        pause = each.pause_seconds or None
+        return Reader(
+            each.id,
+            each.following,
+            step,
+            each.silent_seconds,
+            each.error,
+            pause,
+            last.bytes_read,
+            last.bytes_saved,
+            share,
+        )
 
     return Status(
         control.model_name,

@@ -43,6 +43,7 @@ def pull(
     from mx_plugins.checkpoint.assets import Assets
     from mx_plugins.checkpoint.contents import Contents
     from mx_plugins.checkpoint.folder import Folder
+    from mx_plugins.subscribe.deltas import Earlier
     from mx_plugins.subscribe.receiver import Receiver
 
     if follow and not (min_step is None and version_id is None):
@@ -51,10 +52,11 @@ def pull(
     file_bytes = int(clean("--max-file-gb", max_file_gb, _FileGb) * 1e9)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console(stderr=True)
+    on_disk: Earlier | None = None
 
     def write(session: "Session") -> "Written":
         def read(names: tuple[str, ...]) -> Mapping[str, "torch.Tensor"]:
-            arrived = session.read(names)
+            arrived = session.read(names, earlier=on_disk)
             arrived.landing.install()
             session.job.begin_wait(f"a file to be written beside {folder}")
             return arrived.tensors
@@ -68,9 +70,13 @@ def pull(
             return target.write(contents, read, lambda done, total: bar.update(task, completed=done, total=total))
 
     def commit(received: "Received[Written]") -> str:
+        nonlocal on_disk
         offer = received.offer
         target.commit(received.value, offer.version_id, offer.step)
+        on_disk = Earlier(received.snapshot, target.load) if received.snapshot else None
         size = decimal(received.value.nbytes)
+        if received.traffic.bytes_patched:
+            size += f", from {decimal(received.traffic.bytes_read)} with deltas,"
         return f"{folder} is at step {offer.step} ({offer.version_id}): {size} in {received.seconds:.2f} s"
 
     with (

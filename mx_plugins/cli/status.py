@@ -10,6 +10,7 @@ import msgspec
 import typer
 from rich import box
 from rich.console import Console, RenderableType
+from rich.filesize import decimal
 from rich.table import Column, Table
 
 from mx_plugins.cli.job_status import Status, read_status
@@ -92,3 +93,7 @@ def _described(found: Status) -> Iterator[RenderableType]:
         follows = "yes" if reader.following else "no"
         readers.add_row(reader.id, follows, step, f"{reader.silent_seconds:.0f}", pause, reader.error)
     yield readers if found.readers else "No readers"
+    for reader in found.readers:
+        if reader.changed_share is not None:
+            sizes = f"read {decimal(reader.bytes_read)} and saved {decimal(max(reader.bytes_saved, 0))}"
+            yield f"{reader.id} took a delta: {reader.changed_share:.2%} changed, so it {sizes}"

@@ -49,6 +49,8 @@ class Manifest(msgspec.Struct):
     transport: str = "nixl"
     live: bool = False
     """Some boxes are the trainer's own weights, not a copy."""
+    deltas: str = "off"
+    """The trainer's setting."""
 
 
 def digest(data: bytes) -> str:

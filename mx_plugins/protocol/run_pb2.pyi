@@ -5,9 +5,51 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class DeltaReply(_message.Message):
+    __slots__ = ["digests", "frames", "links", "refusal", "retry_seconds"]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RETRY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    digests: _containers.RepeatedScalarFieldContainer[bytes]
+    frames: _containers.RepeatedScalarFieldContainer[bytes]
+    links: int
+    refusal: str
+    retry_seconds: float
+    def __init__(self, refusal: _Optional[str] = ..., retry_seconds: _Optional[float] = ..., links: _Optional[int] = ..., frames: _Optional[_Iterable[bytes]] = ..., digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class DeltaRequest(_message.Message):
+    __slots__ = ["base", "base_run_id", "boxes", "most_changed", "parts", "ranges", "version_id"]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    BASE_RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    BOXES_FIELD_NUMBER: _ClassVar[int]
+    MOST_CHANGED_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_ID_FIELD_NUMBER: _ClassVar[int]
+    base: int
+    base_run_id: str
+    boxes: _containers.RepeatedScalarFieldContainer[int]
+    most_changed: float
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    ranges: _containers.RepeatedScalarFieldContainer[bytes]
+    version_id: str
+    def __init__(self, version_id: _Optional[str] = ..., most_changed: _Optional[float] = ..., base_run_id: _Optional[str] = ..., base: _Optional[int] = ..., boxes: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[int]] = ..., ranges: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class Empty(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
+
+class LastRead(_message.Message):
+    __slots__ = ["bytes_read", "bytes_saved", "changed_share"]
+    BYTES_READ_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SAVED_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_SHARE_FIELD_NUMBER: _ClassVar[int]
+    bytes_read: int
+    bytes_saved: int
+    changed_share: float
+    def __init__(self, bytes_read: _Optional[int] = ..., bytes_saved: _Optional[int] = ..., changed_share: _Optional[float] = ...) -> None: ...
 
 class NextReply(_message.Message):
     __slots__ = ["ended", "shards", "slots", "step", "trainer_seconds", "version_id"]
@@ -96,34 +138,38 @@ class RankReply(_message.Message):
     def __init__(self, done: bool = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ["error", "following", "id", "installed", "pause_seconds"]
+    __slots__ = ["error", "following", "id", "installed", "last_read", "pause_seconds"]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FOLLOWING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     INSTALLED_FIELD_NUMBER: _ClassVar[int]
+    LAST_READ_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     error: str
     following: bool
     id: str
     installed: str
+    last_read: LastRead
     pause_seconds: float
-    def __init__(self, id: _Optional[str] = ..., following: bool = ..., installed: _Optional[str] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., following: bool = ..., installed: _Optional[str] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ..., last_read: _Optional[_Union[LastRead, _Mapping]] = ...) -> None: ...
 
 class ReaderStatus(_message.Message):
-    __slots__ = ["error", "following", "id", "pause_seconds", "silent_seconds", "step"]
+    __slots__ = ["error", "following", "id", "last_read", "pause_seconds", "silent_seconds", "step"]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FOLLOWING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    LAST_READ_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     error: str
     following: bool
     id: str
+    last_read: LastRead
     pause_seconds: float
     silent_seconds: float
     step: int
-    def __init__(self, id: _Optional[str] = ..., following: bool = ..., step: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., following: bool = ..., step: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ..., last_read: _Optional[_Union[LastRead, _Mapping]] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ["number", "secret"]

@@ -161,6 +161,7 @@ class Followers:
                     silent_seconds=now - reader.seen,
                     error=reader.report.error,
                     pause_seconds=reader.report.pause_seconds,
+                    last_read=reader.report.last_read,
                 )
                 for name, reader in self._readers.items()
                 if reader.report.following or now - reader.seen < READER_TTL

@@ -1,7 +1,7 @@
 """Describing a rank's slot, as it lies in one of its buffers."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from mx_plugins.config import PublishConfig
@@ -53,9 +53,21 @@ class ManifestWriter:
                 arena=(arena.data_ptr(), arena.data_ptr() + len(arena)),
                 transport=spelling(self._config.transport),
                 live=self._config.staging == "in_place",
+                deltas=self._config.deltas,
             )
         )
         return Described(data, manifest.digest(data), len(tensors))
+
+    def listed_sources(self) -> list[int]:
+        """For each box of a manifest, in its order, the index of the source that it describes."""
+        indices = defaultdict(list)
+        for index, source in enumerate(self._staging.sources):
+            indices[source.name].append(index)
+        return [index for owner in self._owners(indices).values() for index in indices[owner]]
+
+    def _owners(self, names: Iterable[str]) -> dict[str, str]:
+        """For each name of a manifest, the name whose boxes it has."""
+        return {name: name for name in names} | self._share.aliases
 
     def _tensors(self, buffer: int, agent: Agent, digests: bool) -> list[manifest.Tensor]:
         device_id = self._staging.device.index or 0
@@ -65,10 +77,9 @@ class ManifestWriter:
             digest = content_digest(values) if digests else None
             shards[source.name].append(manifest.Shard(agent.name, device_id, values.data_ptr(), *source.box, digest))
             dtypes[source.name] = source.dtype
-        owners = {name: name for name in shards} | self._share.aliases
         tensors = [
             manifest.Tensor(name, str(dtypes[owner]), dtypes[owner].itemsize, self._shapes[owner], shards[owner])
-            for name, owner in owners.items()
+            for name, owner in self._owners(shards).items()
         ]
         for name, (shape, dtype) in self._share.empties.items():
             tensors.append(manifest.Tensor(name, dtype, manifest.DTYPES[dtype].itemsize, shape, []))

@@ -48,6 +48,10 @@ class Stats:
     """What this rank serves of each version."""
     blocked_seconds: float = 0.0
     """How long the last publish kept the calling thread, not counting waits for `max_lag_steps`."""
+    changed_share: float = 0.0
+    """Of this rank's values, in the last version that was looked at for a delta before the last publish."""
+    bytes_saved: int = 0
+    """What deltas had kept off this rank's link by the last publish."""
 
 
 class Attempt(NamedTuple):
@@ -201,6 +205,9 @@ class Publisher:
         except BaseException:
             running.courier.afterwards(self._release_orphan)
             raise
+        if shards := running.parts.shards:
+            self.stats.changed_share = shards.deltas.changed_share
+            self.stats.bytes_saved = shards.deltas.bytes_saved
         if attempt.skipped and running.parts.ranks.rank == 0:
             self.warn(f"Skipped publishing step {request.step}: {attempt.skipped}")
         return attempt

@@ -4,7 +4,7 @@ import logging
 import resource
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 
 from mx_plugins.errors import PublishError, describe
@@ -14,6 +14,7 @@ from mx_plugins.protocol.control import Control
 from mx_plugins.protocol.digest import digests_wanted
 from mx_plugins.protocol.rpc import MANIFESTS, SLOT, Code, RpcError, Server
 from mx_plugins.protocol.timing import LONG_POLL
+from mx_plugins.publish.delta_server import DeltaServer
 from mx_plugins.publish.manifests import Agent, Described, ManifestWriter
 from mx_plugins.publish.run_service import check_secret
 from mx_plugins.publish.staging import Staging
@@ -54,6 +55,7 @@ class ShardServer:
         control: Control,
         run_id: str,
         secret: str,
+        deltas: str,
     ) -> None:
         self.slot_id = slot_id
         self.nbytes = sum(source.nbytes for source in staging.sources)
@@ -76,6 +78,8 @@ class ShardServer:
         self._stale: list[str] = []
         """Versions that this rank no longer serves, and whose shard records it has yet to delete."""
         self._withdrawn = False
+        self._looking = threading.Lock()
+        self.deltas = DeltaServer(deltas, staging, self, writer.listed_sources, run_id)
         self._server = Server(self._transport.host, 0, {MANIFESTS: self, SLOT: self})
         self.endpoint = self._server.address
         self._manifests = self._describe_buffers()
@@ -143,6 +147,8 @@ class ShardServer:
             for buffer, content in list(self._contents.items()):
                 if content.number == number:
                     self._replace(buffer, None)
+        with self._looking:  # The encoder may be within one chunk of them, and their memory may be about to go.
+            pass
 
     def _replace(self, buffer: int, content: _Content | None) -> None:
         if old := self._contents.pop(buffer, None):
@@ -157,6 +163,7 @@ class ShardServer:
             if len(self._results) > RESULTS_KEPT:
                 del self._results[next(iter(self._results))]
             self._changed.notify_all()
+        self.deltas.on_staged()
 
     def offer(self, version_id: str, number: int, buffer: int) -> bool:
         """Record that a buffer holds this slot of a version. Returns whether that made the version READY."""
@@ -211,7 +218,23 @@ class ShardServer:
     def close(self) -> None:
         self.withdraw()
         self._server.close()
+        self.deltas.close()
         self._transport.close()
+
+    # The delta encoder's `Snapshots`.
+
+    def staged(self) -> list[tuple[int, int]]:
+        with self._changed:
+            held = [] if self._withdrawn else [(content.number, buffer) for buffer, content in self._contents.items()]
+            return [(number, buffer) for number, buffer in held if self._results.get(number) == ""]
+
+    def holds(self, buffer: int, number: int) -> bool:
+        with self._changed:
+            content = self._contents.get(buffer)
+            return content is not None and content.number == number and not self._withdrawn
+
+    def looking(self) -> AbstractContextManager[object]:
+        return self._looking if self._staging.serves_live_memory else nullcontext()
 
     # Calls from readers.
 
@@ -242,6 +265,10 @@ class ShardServer:
         if request.manifest_digest not in ("", described.digest):
             raise RpcError(Code.NOT_FOUND, f"this rank serves {request.version_id!r} from other memory")
         return run_pb2.ServesReply(run_id=self._run_id, step=content.step, number=content.number)
+
+    def Delta(self, request: run_pb2.DeltaRequest) -> run_pb2.DeltaReply:
+        buffer, content, _ = self._served(request.version_id)
+        return self.deltas.answer(request, content.number, buffer)
 
     # Calls from rank 0.
 

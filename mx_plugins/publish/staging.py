@@ -99,6 +99,10 @@ class Staging:
         """All the memory that readers may read."""
         return [*self.arenas, *map(self._live_box, self._direct)]
 
+    @property
+    def serves_live_memory(self) -> bool:
+        return bool(self._direct)
+
     def _box(self, buffer: int, index: int) -> torch.Tensor:
         if index in self._direct:
             return self._live_box(index)

@@ -168,7 +168,8 @@ class _Startup:
             return _Readiness(None, [], self._staging.nbytes, "", self._binding.collectives)
         transport = partial(find_transport(self._config.transport), self._host)
         writer = ManifestWriter(share, layout.shapes, self._staging, self._config)
-        shards = ShardServer(share.slot_id, self._staging, writer, transport, self._control, *self._identity)
+        deltas = self._config.deltas
+        shards = ShardServer(share.slot_id, self._staging, writer, transport, self._control, *self._identity, deltas)
         self._shards = self._resources.enter_context(closing(shards))
         holder = SlotHolder(self._ranks.rank, share.slot_id, self._control.worker_id, shards.endpoint)
         records = [record.SerializeToString() for record in shards.steady_records()]

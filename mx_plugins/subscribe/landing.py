@@ -26,7 +26,7 @@ def current_streams() -> Streams:
     return {torch.device("cuda", index): torch.cuda.current_stream(index) for index in range(count)}
 
 
-class _SpanGroup(NamedTuple):
+class SpanGroup(NamedTuple):
     """The spans from one slot to one device, either all to scratch memory or all to the slices themselves."""
 
     slot: int
@@ -89,6 +89,7 @@ class Landing:
         self._ties = [tie for later, first in twins.items() for tie in self._ties_between(first, later, arrivals)]
         copies = zip(owners, self._destinations(wanted), arrivals, strict=True)
         pairs = [(view, values) for owner, view, values in copies if owner not in twins]
+        self._pairs = pairs
         self._copies = Copies(pairs) if self.gpus else SpreadCopies(pairs)
         self._synchronize()  # New scratch memory is zeroed on a stream, which the transport knows nothing of.
 
@@ -110,7 +111,7 @@ class Landing:
             direct=may_be_direct,
         )
 
-    def _group_spans(self, catalog: Catalog, devices: list[torch.device], wanted: WantedBoxes) -> list[_SpanGroup]:
+    def _group_spans(self, catalog: Catalog, devices: list[torch.device], wanted: WantedBoxes) -> list[SpanGroup]:
         spans = self._plan.spans
         slot = np.searchsorted(catalog.table_starts, spans.origin, "right") - 1
         device = np.append(np.arange(len(devices)), wanted.device)[spans.block]
@@ -119,7 +120,7 @@ class Landing:
         order = np.lexsort([direct, device, slot])
         starts = np.flatnonzero(run_starts(slot[order], device[order], direct[order]))
         return [
-            _SpanGroup(
+            SpanGroup(
                 slot=int(slot[rows[0]]),
                 device=devices[device[rows[0]]],
                 direct=bool(direct[rows[0]]),
@@ -175,11 +176,15 @@ class Landing:
         """Those that it reads from."""
         return {group.slot for group in self._groups}
 
-    def batches(self, tables: Sequence[SlotTable], *, direct: bool) -> list[Batch]:
-        """The reads into scratch memory, or those into the slices themselves, at the addresses of one version."""
+    def span_groups(self, *, direct: bool) -> list[SpanGroup]:
+        """The spans into scratch memory, or those into the slices themselves."""
+        return [group for group in self._groups if group.direct == direct]
+
+    def batches(self, tables: Sequence[SlotTable], *, direct: bool, slots: set[int] | None = None) -> list[Batch]:
+        """Those spans as reads at the addresses of one version, from every slot or only from some."""
         batches = []
-        for group in self._groups:
-            if group.direct != direct:
+        for group in self.span_groups(direct=direct):
+            if slots is not None and group.slot not in slots:
                 continue
             table = tables[group.slot]
             header = table.header
@@ -214,6 +219,11 @@ class Landing:
     def install(self) -> None:
         """Copy what has arrived to the slices, and wait for it."""
         self._copies.run()
+        self._synchronize()
+
+    def uninstall(self) -> None:
+        """The reverse of `install`, for slices that need no cast."""
+        Copies((values, view) for view, values in self._pairs).run()
         self._synchronize()
 
     def _synchronize(self) -> None:

@@ -1,14 +1,20 @@
 """What a reader keeps from one version to the next: manifests, connections, and plans with their memory."""
 
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from mx_plugins.errors import PullError
 from mx_plugins.layout.bulk import paused_gc
 from mx_plugins.protocol import manifest
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.subscribe.catalog import Catalog, SlotTable
+from mx_plugins.subscribe.delta_fetch import Base
+from mx_plugins.subscribe.delta_gauge import Gauge
+from mx_plugins.subscribe.delta_plan import HeldFrame, held_frames
 from mx_plugins.subscribe.host_tensors import HostTensors
 from mx_plugins.subscribe.landing import Landing
 from mx_plugins.subscribe.portion import Portion
@@ -29,6 +35,14 @@ _BUFFERS_KEPT = 4
 """For how many of the trainer's buffers a reader keeps manifests and prepared transfers."""
 
 
+class Timing(NamedTuple):
+    """How long the transport took over a read."""
+
+    seconds: float
+    first: bool
+    """It was the leg's first, so it may have spent the time on connections and new pages."""
+
+
 class Leg:
     """A landing's reads into scratch memory, or those into its slices, with that memory registered."""
 
@@ -41,19 +55,38 @@ class Leg:
         self._registration: Any = None
         self._transfers: dict[object, Any] = {}
         """By the addresses that they read from, oldest first."""
+        self._first = True
+        self._frames: dict[int, list[HeldFrame]] | None = None
+        self.base: Base | None = None
+        """The snapshot that its memory held after its last read."""
+        self.gpus = landing.gpus
+        self.slot_bytes = Counter[int]()
+        for group in landing.span_groups(direct=direct):
+            self.slot_bytes[group.slot] += int(group.nbytes.sum())
 
-    def read(self, tables: Sequence[SlotTable], waiting: Callable[[str], None]) -> None:
-        if not self._memory:
-            return
+    def frames(self, tables: Sequence[SlotTable]) -> dict[int, list[HeldFrame]]:
+        """By slot, the frames of a delta that cover its spans."""
+        if self._frames is None:
+            with paused_gc():
+                self._frames = held_frames(self._landing.span_groups(direct=self._direct), tables)
+        return self._frames
+
+    def read(self, tables: Sequence[SlotTable], slots: set[int], waiting: Callable[[str], None]) -> Timing:
+        """Read some of its slots in full."""
         if not self._registered:
             self._registration = self._transport.register(self._memory)
             self._registered = True
-        addresses = tuple(table.address_key for table in tables)
+        addresses = tuple((slot, tables[slot].address_key) for slot in sorted(slots))
         if addresses not in self._transfers:
             if len(self._transfers) == _BUFFERS_KEPT:
                 self._transport.release(self._transfers.pop(next(iter(self._transfers))))
-            self._transfers[addresses] = self._transport.prepare(self._landing.batches(tables, direct=self._direct))
+            batches = self._landing.batches(tables, direct=self._direct, slots=slots)
+            self._transfers[addresses] = self._transport.prepare(batches)
+        started = time.perf_counter()
         self._transport.read(self._transfers[addresses], waiting)
+        timing = Timing(time.perf_counter() - started, self._first)
+        self._first = False
+        return timing
 
     def release(self) -> None:
         """Give up the registration. A later read makes a new one."""
@@ -105,6 +138,9 @@ class Peers:
         self.ranks = Ranks()
         self.transport: Transport | None = None
         self.plans_made = 0
+        self.gauge = Gauge()
+        self.on_this_host = False
+        """Whether every rank of the last layout is."""
 
     def load(self, job: Job[Any], shards: Sequence[pb.Shard], timeouts: Timeouts) -> list[SlotTable]:
         """The shards' tables, with `catalog` brought up to date."""
@@ -121,6 +157,7 @@ class Peers:
             with paused_gc():
                 self.catalog = Catalog(tables)
             self._layout = layout
+            self.on_this_host = all(urlsplit("//" + each.manifest_endpoint).hostname == self._host for each in shards)
         self._agents |= agents
         return tables
 

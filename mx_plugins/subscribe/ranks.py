@@ -115,9 +115,13 @@ class Ranks:
                 raise SourceError(shard, error) from None
 
     def _ask(self, shard: pb.Shard, timeout: float) -> Call:
+        return self.start(shard, "Serves", timeout, manifest_digest=shard.manifest_digest)
+
+    def start(self, shard: pb.Shard, method: str, timeout: float, **fields: object) -> Call:
+        """Send a rank a request about its shard's version."""
         endpoint = shard.manifest_endpoint
         client = self._clients.get(endpoint) or self._clients.setdefault(endpoint, Client(SLOT, endpoint))
-        return client.start("Serves", timeout, version_id=shard.version_id, manifest_digest=shard.manifest_digest)
+        return client.start(method, timeout, version_id=shard.version_id, **fields)
 
     def close(self) -> None:
         while self._clients:

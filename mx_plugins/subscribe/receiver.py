@@ -15,10 +15,12 @@ from mx_plugins.protocol.address import local_host, server_address
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, LEASE_TTL, Control
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline, Heartbeat
+from mx_plugins.subscribe.delta_fetch import Base
 from mx_plugins.subscribe.lease import Lease
 from mx_plugins.subscribe.peers import Peers
 from mx_plugins.subscribe.run_client import Offer, RunClient
 from mx_plugins.subscribe.session import DIRECT_GRACE, RetiredError, Session
+from mx_plugins.subscribe.traffic import Traffic
 from mx_plugins.subscribe.worker import Cancelled, Job, Worker
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,9 @@ class Received(Generic[T]):
     offer: Offer
     value: T
     seconds: float
+    traffic: Traffic
+    snapshot: Base | None
+    """What a later delta may start from."""
 
 
 class _RunEnded(Exception):
@@ -194,6 +199,7 @@ class Receiver:
         except Exception as error:
             self._run.failed(describe(error))
             raise
+        self._run.traffic = received.traffic
         self._run.installed(received.offer)
         return result
 
@@ -261,7 +267,9 @@ class Receiver:
             if isinstance(error, RpcError):
                 raise PullError(str(error)) from None
             raise
-        return Received(session.offer, value, time.perf_counter() - started)
+        return Received(
+            session.offer, value, time.perf_counter() - started, session.deltas.traffic, session.deltas.snapshot
+        )
 
     def _beat(self) -> None:
         try:

@@ -14,6 +14,7 @@ from mx_plugins.protocol.address import unreachable_hint
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, Control
 from mx_plugins.protocol.rpc import RUN, Client, RpcError
 from mx_plugins.protocol.timing import LONG_POLL, Deadline
+from mx_plugins.subscribe.traffic import Traffic
 from mx_plugins.subscribe.worker import Cancelled, Job
 
 HOLD = 5.0
@@ -66,6 +67,8 @@ class RunClient:
         """Why the last attempt failed, for `mx-plugins status`."""
         self.pause_seconds = 0.0
         """How long a server's last swap stopped it, for `mx-plugins status`."""
+        self.traffic = Traffic()
+        """What the last version took, for `mx-plugins status`."""
         self.obstacle = ""
         """Why the last wait could not reach a running trainer. Empty if it did."""
         self.ended = False
@@ -230,6 +233,11 @@ class RunClient:
             installed=self._installed,
             error=self.error[:500],
             pause_seconds=self.pause_seconds,
+            last_read=run_pb2.LastRead(
+                bytes_read=self.traffic.bytes_read,
+                bytes_saved=self.traffic.bytes_saved,
+                changed_share=self.traffic.changed_share,
+            ),
         )
 
     def _disconnect(self) -> None:

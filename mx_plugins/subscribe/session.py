@@ -15,9 +15,10 @@ from mx_plugins.protocol.control import CALL_TIMEOUT, Control
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.subscribe.catalog import Catalog, SlotTable
+from mx_plugins.subscribe.deltas import Deltas, Earlier
 from mx_plugins.subscribe.landing import Landing, Streams
 from mx_plugins.subscribe.lease import Lease
-from mx_plugins.subscribe.peers import Leg, Peers, Wanted
+from mx_plugins.subscribe.peers import Leg, Peers, Timing, Wanted
 from mx_plugins.subscribe.portion import Portion
 from mx_plugins.subscribe.ranks import SourceError, rank_name
 from mx_plugins.subscribe.run_client import HOLD, Offer
@@ -64,6 +65,7 @@ class Session:
         self.offer = offer
         """After a read it has the run and the step, also for a version that was asked for by id."""
         self.peers = peers
+        self.deltas = Deltas(job, peers, self._timeout_of)
         self.wrote_target = False
         """The transport may have written to the caller's own tensors."""
         self._timeout = timeout
@@ -125,7 +127,13 @@ class Session:
         return self.peers.catalog
 
     def read(
-        self, wanted: Wanted, *, direct: bool = False, streams: Streams | None = None, last: bool = False
+        self,
+        wanted: Wanted,
+        *,
+        direct: bool = False,
+        streams: Streams | None = None,
+        last: bool = False,
+        earlier: Earlier | None = None,
     ) -> Arrived:
         """Read from one replica of each slot, and check that the target can hold what came.
 
@@ -134,8 +142,9 @@ class Session:
             direct: Let bytes land in the caller's own tensors.
             streams: The caller's, which a direct read waits for.
             last: No read follows, so the lease may go as soon as the bytes are here.
+            earlier: For new tensors, a version that a delta could start from.
         """
-        return self._with_failover(lambda: self._read(wanted, direct, streams or {}, last))
+        return self._with_failover(lambda: self._read(wanted, direct, streams or {}, last, earlier))
 
     def prefetch_portions(self, portions: Sequence[Portion]) -> list[Landing]:
         """Plan for each portion, and do all that leaves its slices alone. Returns their landings.
@@ -189,6 +198,7 @@ class Session:
             try:
                 return action()
             except SourceError as error:
+                self.deltas.forget_unconfirmed()
                 slot = error.shard.source_slot_id
                 if slot not in self._mirrored or not self._deadline.left():
                     raise
@@ -201,10 +211,12 @@ class Session:
         longest = self._patience if shard.source_slot_id in self._mirrored else 3600.0
         return max(self._deadline.left(longest), 0.25)
 
-    def _read(self, wanted: Wanted, direct: bool, streams: Streams, last: bool) -> Arrived:
+    def _read(self, wanted: Wanted, direct: bool, streams: Streams, last: bool, earlier: Earlier | None) -> Arrived:
         tables = self.peers.load(self.job, self.shards, self._timeout_of)
         route = self.peers.route(tables[0].header.transport, wanted, direct)
         landing = route.landing
+        if earlier and route.host_tensors:
+            self.deltas.recall(route, tables, earlier)
         self._transfer(route.to_scratch, tables)
         if route.host_tensors:
             self._transfer(route.to_slices, tables)
@@ -226,11 +238,15 @@ class Session:
         return Arrived(landing, wanted.tensors)
 
     def _transfer(self, leg: Leg, tables: Sequence[SlotTable]) -> None:
+        self.job.check()
+        self.deltas.update(leg, tables, self.shards, self._deadline, lambda slots: self._read_slots(leg, tables, slots))
+
+    def _read_slots(self, leg: Leg, tables: Sequence[SlotTable], slots: set[int]) -> Timing:
         by_agent = {table.header.agent_name: shard for table, shard in zip(tables, self.shards, strict=True)}
         self.job.check()
         self.job.begin_wait(f"the bytes of {self.offer.version_id}")
         try:
-            leg.read(tables, self._watch(by_agent))
+            return leg.read(tables, slots, self._watch(by_agent))
         except BaseException as error:
             self.peers.disconnect()
             if isinstance(error, ReadError):
@@ -264,6 +280,7 @@ class Session:
         still_held = self.offer.held_until - time.monotonic() > HOLD / 2
         meanwhile = self._release if last and still_held and not self._mirrored else None
         answer = self.peers.ranks.confirm(self.job, served, self._timeout_of, meanwhile)
+        self.deltas.confirmed(answer)
         if answer is not None and answer.HasField("step") and self.offer.run_id is None:
             self.offer = replace(self.offer, run_id=answer.run_id, step=answer.step)
 

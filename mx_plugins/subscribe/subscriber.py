@@ -28,10 +28,15 @@ class Weights:
     """Changes when the trainer restarts. None, like `step`, for a version that ModelExpress's own trainer made."""
     step: int | None
     bytes_read: int
+    """From the trainer. With a delta it is that delta's size."""
     pull_seconds: float
     """What reading and installing it took, without the wait for it."""
     trainer_seconds: float | None
     """How long publishing it blocked the trainer's rank 0. None if it was pulled by id."""
+    bytes_saved: int = 0
+    """How many more bytes it would have taken without deltas."""
+    changed_share: float | None = None
+    """The share of this reader's values that deltas changed. None if it was read in full."""
 
 
 class Prefetch:
@@ -203,7 +208,9 @@ def _install(received: Received[Arrived], streams: Streams) -> Weights:
         version_id=offer.version_id,
         run_id=offer.run_id,
         step=offer.step,
-        bytes_read=landing.bytes_read,
+        bytes_read=received.traffic.bytes_read,
         pull_seconds=received.seconds + time.perf_counter() - started,
         trainer_seconds=offer.trainer_seconds,
+        bytes_saved=received.traffic.bytes_saved,
+        changed_share=received.traffic.changed_share,
     )

@@ -89,8 +89,13 @@ def _cuda(function: str, *args: object) -> list[Any]:
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of a contiguous tensor that does not keep its memory alive. Check its address before each use."""
-    storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, tensor.nbytes)
-    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, (tensor.numel(),), (1,))
+    return at_address(tensor.data_ptr(), tensor.numel(), tensor.dtype, tensor.device)
+
+
+def at_address(address: int, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A flat view of memory that something else keeps alive."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, numel * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (numel,), (1,))
 
 
 class Copies:
