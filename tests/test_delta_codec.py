@@ -1,6 +1,7 @@
 """The codec and the patcher, on seeded random bytes."""
 
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -51,7 +52,7 @@ def test_chains_of_any_changes_give_the_new_bytes_in_any_parts_of_any_frames(dty
         links = [codec.pack(catch_up(base, torch.from_numpy(new).to(device)), edges[:-1]) for new in versions[1:]]
         assert np.array_equal(base, last)
 
-        for frame, (start, stop) in enumerate(zip(edges, edges[1:], strict=False)):
+        for frame, (start, stop) in enumerate(pairwise(edges)):
             holdings = [whole(torch.tensor(first[start:stop], device=device))]
             wanted = [last[start:stop]]
             for _ in range(2):

@@ -19,6 +19,7 @@ from mx_plugins.subscribe.landing import Landing
 from mx_plugins.subscribe.receiver import Received, Receiver, Request
 from mx_plugins.subscribe.run_client import Offer
 from mx_plugins.subscribe.session import Session
+from mx_plugins.subscribe.traffic import Traffic
 from mx_plugins.subscribe.worker import Job
 from mx_plugins.transport.memory import work_beside
 
@@ -57,6 +58,8 @@ class Replica:
         self._batcher: Batcher
         self._job: Job[Received[_Prefetched]] | None = None
         self._prefetched: _Prefetched | None = None
+        self._traffic = Traffic()
+        """Of the version that was last prefetched."""
         self._answer = Answer()
         """To the last `prefetch`, once its job has ended."""
 
@@ -102,15 +105,16 @@ class Replica:
                 return Answer(pending=True)
             self._job = None
             try:
-                self._prefetched = job.take().value
+                received = job.take()
+                self._prefetched = received.value
+                self._traffic = received.traffic
                 self._answer = self._success(self._prefetched)
             except Exception as error:
                 self._answer = Answer.of(error)
         return self._answer
 
     def _success(self, prefetched: _Prefetched, *, touched: bool = False) -> Answer:
-        bytes_read = sum(landing.bytes_read for landing in prefetched.landings)
-        return Answer(touched=touched, bytes_read=bytes_read, skipped=prefetched.skipped)
+        return Answer(touched=touched, traffic=self._traffic, skipped=prefetched.skipped)
 
     def install(self, version: Version) -> Answer:
         """Swap in a version that has been prefetched. The model must not run meanwhile, nor after a failure."""
@@ -157,7 +161,12 @@ class Replica:
 
         self._synchronize()  # The transport knows nothing of streams.
         portions = [batch.portion for batch in batches]
-        self._in_session(prefetched.version, lambda session: session.fill_portions(portions, numbers, filled))
+
+        def fill(session: Session) -> Traffic:
+            session.fill_portions(portions, numbers, filled)
+            return session.deltas.traffic
+
+        self._traffic = self._traffic.plus(self._in_session(prefetched.version, fill))
 
     def _synchronize(self) -> None:
         if self._device.type == "cuda":

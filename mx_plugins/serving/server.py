@@ -7,6 +7,7 @@ from typing import Literal, Self
 import msgspec
 
 from mx_plugins.errors import LayoutError, MxError, PullError, WaitTimeout, describe
+from mx_plugins.subscribe.traffic import Traffic
 
 Fault = Literal["refused", "unreadable", "late", "other"]
 _ERRORS: dict[Fault, type[MxError]] = {
@@ -39,7 +40,8 @@ class Answer(msgspec.Struct, frozen=True):
     error: str = ""
     touched: bool = False
     """It has written to its weights."""
-    bytes_read: int = 0
+    traffic: Traffic = Traffic()
+    """What the version has taken so far. Without a prefetch, most of that comes with the install."""
     skipped: Sequence[str] = ()
     """The version's tensors that the model has no place for."""
 

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 from mx_plugins.errors import LayoutError, MxError, PullError, WaitTimeout, describe, listing
 from mx_plugins.protocol import refit_pb2 as pb
@@ -15,6 +15,7 @@ from mx_plugins.protocol.timing import Deadline, Heartbeat
 from mx_plugins.serving.server import Answer, Server, Version, raise_faults
 from mx_plugins.serving.settings import ServerSettings
 from mx_plugins.subscribe.run_client import Offer, RunClient
+from mx_plugins.subscribe.traffic import Traffic
 from mx_plugins.subscribe.worker import Cancelled, Job, Worker
 
 logger = logging.getLogger(__name__)
@@ -226,7 +227,7 @@ class Updater:
                 self._prefetched = version
             if self._settings.prefetch != "off" or self._server.remote:
                 self._run.release_hold()
-            version, pause_seconds = self._swap(version)
+            version, pause_seconds, traffic = self._swap(version)
         except _Asleep:
             self._run.release_hold()
             raise
@@ -237,12 +238,13 @@ class Updater:
             self._run.failed(f"step {version.step}: {describe(error)}")
             raise
         self._run.pause_seconds = pause_seconds
+        self._run.traffic = traffic
         self._report(version)
         skipped = sorted({name for answer in answers for name in answer.skipped})
         if skipped and skipped != self._skipped and self._server.reports:
             logger.warning("Skipped %s, which the model has no place for", listing(skipped))
         self._skipped = skipped
-        bytes_read = sum(answer.bytes_read for answer in answers)
+        bytes_read = traffic.bytes_read
         if self._server.reports:
             read = "" if self._server.remote else f"read {bytes_read / 1e6:.1f} MB, "
             figures = (version.step, version.run_id, read, pause_seconds * 1e3)
@@ -266,8 +268,8 @@ class Updater:
         raise_faults(answers)
         return answers
 
-    def _swap(self, version: Version) -> tuple[Version, float]:
-        """Returns what was installed, and the seconds from asking for the pause until the server ran again."""
+    def _swap(self, version: Version) -> tuple[Version, float, Traffic]:
+        """Returns what was installed, the seconds from asking for the pause until it ended, and what was read."""
         started = time.perf_counter()
         mixed = self.mixed
         try:
@@ -289,7 +291,7 @@ class Updater:
             self.mixed = mixed
             if not mixed:
                 self._server.resume()
-        return version, time.perf_counter() - started
+        return version, time.perf_counter() - started, reduce(Traffic.plus, (answer.traffic for answer in answers))
 
     def _newest_of_run(self, version: Version) -> Version | None:
         """Another run's would need new read plans, which a pause is no time for."""
