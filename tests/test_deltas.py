@@ -343,7 +343,7 @@ def test_a_restarted_run_with_the_same_numbers_is_read_in_full(start, reader):
     "fields",
     [
         {"boxes": [3], "parts": [0], "ranges": [b""]},
-        {"boxes": [2], "parts": [1], "ranges": [b""]},
+        {"boxes": [1], "parts": [1], "ranges": [b""]},
         {"boxes": [0, 1], "parts": [0], "ranges": [b""]},
         {"boxes": [0], "parts": [0]},
         {"boxes": [0], "parts": [0], "ranges": [bytes(4) + b"\xff" * 4]},
