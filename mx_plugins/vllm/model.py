@@ -1,7 +1,7 @@
 """A vLLM model's weights, through vLLM's own load plans. All use of its internal `reload` package is here."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,9 @@ from mx_plugins.vllm.config import FP8_HINT
 _SCALES = "_scale_inv"
 """Added to a weight's name, in block-wise FP8 checkpoints."""
 
+Home = tuple[torch.Tensor, torch.Tensor]
+"""A weight, and the memory that it is loaded into."""
+
 
 def stored_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, torch.nn.Parameter]]:
     """The parameters that a checkpoint must fill, each once, with their names and modules."""
@@ -42,9 +45,16 @@ def stored_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.M
 
 
 class VllmModel(Model):
-    """One worker's model. It must have been built and post-processed by vLLM's loader, with any values."""
+    """One worker's model.
 
-    def __init__(self, module: torch.nn.Module, config: VllmConfig, device: torch.device) -> None:
+    Args:
+        module: Built and post-processed by vLLM's loader, with any values.
+        config: The engine's.
+        built: Weights that are to be loaded into the memory that they were built with, wherever they are now.
+    """
+
+    def __init__(self, module: torch.nn.Module, config: VllmConfig, built: Sequence[Home]) -> None:
+        device = next(module.parameters()).device
         try:
             check_plannable(module)
         except RuntimeError as error:
@@ -54,7 +64,13 @@ class VllmModel(Model):
         self._module = module
         self._config = config
         self._device = device
-        self._written: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        methods = [each.quant_method for each in module.modules() if isinstance(each, RoutedExperts)]
+        self._cpu_experts = [
+            each for each in methods if device.type == "cpu" and isinstance(each, UnquantizedFusedMoEMethod)
+        ]
+        """They pack their weights only when they make their kernel, which a reload would skip."""
+        self._built = built
+        self._written: dict[str, Home] = {}
         """By vLLM's names, each weight that the placement writes, and its memory when that was planned."""
         self._unproved: list[tuple[Weight, int]] | None = None
         """Set from `place` until the first load. vLLM's reload stays open for that long, since it plans only in one."""
@@ -63,6 +79,7 @@ class VllmModel(Model):
     def place(self, specs: Specs) -> Placement:
         with set_current_vllm_config(self._config):
             start_reload(self._module)
+            _return_home(self._built)
             # The others are made from these after loading.
             stored = [each for each in stored_parameters(self._module) if hasattr(each[2], "_ckpt")]
             weights = {
@@ -171,31 +188,26 @@ class VllmModel(Model):
         with torch.no_grad(), set_current_vllm_config(self._config):
             if self._unproved is None:
                 start_reload(self._module)
-                self._restore_moved()
+                _return_home(self._written.values())
             yield
             if self._unproved is not None:
                 prove_filled(self._unproved)
                 self._unproved = None
             for name in self._written:
                 mark_loaded(self._module, name)
-            if self._device.type == "cpu":
-                self._forget_packing()
+            for method in self._cpu_experts:
+                method.moe_kernel = None
             finish_reload(self._module, self._config.model_config, self._device)
-
-    def _restore_moved(self) -> None:
-        """Some post-processing, on a CPU, leaves a weight in new memory. It starts from the planned memory again."""
-        for weight, planned in self._written.values():
-            if weight.data_ptr() != planned.data_ptr():
-                weight.data = planned.zero_() if getattr(weight, "fill_on_reload", False) else planned
-
-    def _forget_packing(self) -> None:
-        """The CPU's experts are packed only when their kernel is made, which a reload skips."""
-        for module in self._module.modules():
-            if isinstance(module, RoutedExperts) and isinstance(module.quant_method, UnquantizedFusedMoEMethod):
-                module.quant_method.moe_kernel = None
 
     def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         self._module.load_weights(tensors)  # type: ignore[operator]
+
+
+def _return_home(weights: Iterable[Home]) -> None:
+    """Some post-processing, on a CPU, leaves a weight in new memory, while other views of it stay with the old."""
+    for weight, memory in weights:
+        if weight.data_ptr() != memory.data_ptr():
+            weight.data = memory.zero_() if getattr(weight, "fill_on_reload", False) else memory
 
 
 def _writes(plan: LoadPlan, name: str) -> list[Write]:

@@ -17,7 +17,7 @@ from mx_plugins.serving.lockstep import load_first_version
 from mx_plugins.serving.replica import Replica
 from mx_plugins.serving.server import Answer, Version
 from mx_plugins.vllm.config import check_supported, settings_of, share_log
-from mx_plugins.vllm.model import VllmModel, stored_parameters
+from mx_plugins.vllm.model import Home, VllmModel, stored_parameters
 
 CALL = "mx_plugins_call"
 """The name of the method that the plugin adds to workers and to engine cores."""
@@ -37,6 +37,7 @@ class Loader(BaseModelLoader):
     """Builds the model without weights, and then installs the trainer's newest version as any later one would be."""
 
     replica: Replica
+    _built: list[Home]
 
     def download_model(self, model_config: ModelConfig) -> None:
         """Only the config and the tokenizer come from disk."""
@@ -44,8 +45,11 @@ class Loader(BaseModelLoader):
     @torch.no_grad()
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
         """Values that any post-processing can take. Scales are in fp32, and must not be zero."""
-        for _, _, parameter in stored_parameters(model):
+        parameters = [parameter for _, _, parameter in stored_parameters(model)]
+        for parameter in parameters:
             parameter.fill_(1 if parameter.dtype == torch.float32 else 0)
+        # On a GPU, vLLM keeps a weight where its first post-processing has put it, for the sake of CUDA graphs.
+        self._built = [(each, each.data) for each in parameters if each.is_cpu]
 
     def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> torch.nn.Module:
         if _is_draft(vllm_config, model_config):
@@ -56,7 +60,7 @@ class Loader(BaseModelLoader):
         check_supported(vllm_config, settings)
         _tie_as_configured(model_config)
         module = super().load_model(vllm_config, model_config, prefix)
-        self.replica = Replica(VllmModel(module, vllm_config, next(module.parameters()).device), settings)
+        self.replica = Replica(VllmModel(module, vllm_config, self._built), settings)
         close = weakref.finalize(self, self.replica.close)  # vLLM lets go of its loader at shutdown.
         try:
             leads = get_world_group().rank_in_group == 0
