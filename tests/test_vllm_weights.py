@@ -1,5 +1,6 @@
 """What the plugin leaves in a worker, against vLLM's own load of the same checkpoint. Run it with scripts/test-vllm."""
 
+import json
 from importlib.util import find_spec
 
 import pytest
@@ -9,6 +10,8 @@ from support import publisher
 from vllm_models import MODELS, checkpoint, weights_of, without_weights
 
 from mx_plugins import ConfigError, LayoutError
+from mx_plugins.serving.fp8 import quantise
+from mx_plugins.serving.model import BlockFormat
 from mx_plugins.testing.launch import RankLauncher
 
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason="runs in vLLM's environment")]
@@ -118,6 +121,60 @@ def test_fp8_from_a_bf16_trainer_equals_what_vllm_quantises_itself(ranks, models
     ranks.run(size, follow_checkpoints, url, models(kind), options | FP8, {"prefetch": prefetch})
 
 
+def compare_quantisers():
+    from vllm.utils.deep_gemm import per_block_cast_to_fp8
+
+    torch.manual_seed(0)
+    weights = (torch.randn(576, 300) * torch.logspace(-8, 3, 576)[:, None]).bfloat16()
+    for power_of_two in (False, True):
+        ours = quantise(weights, BlockFormat(128, 128, torch.bfloat16, power_of_two))
+        theirs = per_block_cast_to_fp8(weights, [128, 128], use_ue8m0=power_of_two)
+        assert torch.equal(ours[0].view(torch.uint8), theirs[0].view(torch.uint8)) and torch.equal(ours[1], theirs[1])
+
+
+def test_the_quantiser_equals_vllms_at_the_edges_and_with_scales_for_deepgemm(ranks):
+    ranks.run(1, compare_quantisers)
+
+
+def load_stored_fp8(url, folders, tmp_path):
+    import vllm_ranks as vllm
+    from safetensors.torch import save_file
+    from vllm.utils.deep_gemm import per_block_cast_to_fp8
+
+    weights = weights_of(folders[0])
+    for name in [name for name in weights if "_proj" in name]:
+        weights[name], weights[f"{name}_scale_inv"] = per_block_cast_to_fp8(weights[name])
+    stored = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config = json.loads((folders[0] / "config.json").read_text()) | {"quantization_config": stored}
+    (folder := tmp_path / "fp8").mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors")
+    vllm.join(folder)
+    with publisher(url) as trainer:
+        trainer.bind(weights_of(folders[0]))
+        trainer.publish(0).wait()
+        assert vllm.differing(vllm.bits_of(from_trainer(url, folder, {})), vllm.bits_of(vllm.load(folder))) == []
+
+
+def test_the_config_of_an_fp8_checkpoint_is_served_from_a_bf16_trainer(ranks, models, url, tmp_path):
+    ranks.run(1, load_stored_fp8, url, models("qwen3"), tmp_path)
+
+
+def load_with_a_draft(url, folders):
+    import vllm_ranks as vllm
+
+    vllm.join(folders[0])
+    drafting = {"method": "draft_model", "model": str(folders[1]), "num_speculative_tokens": 2}
+    config = vllm.configure(without_weights(folders[0]), load_format="mx_plugins", speculative_config=drafting)
+    with vllm.set_current_vllm_config(config):
+        draft = vllm.get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+    assert vllm.differing(vllm.bits_of(draft), vllm.bits_of(vllm.load(folders[1]))) == []
+
+
+def test_a_draft_model_comes_from_its_own_files(ranks, models, url):
+    ranks.run(1, load_with_a_draft, url, models("llama"))
+
+
 def without(part):
     return lambda weights: {name: each for name, each in weights.items() if part not in name}
 
@@ -224,6 +281,7 @@ UNSUPPORTED = {
     "enable-lora": {"enable_lora": True},
     "offloading": {"cpu_offload_gb": 1},
     "fp8_per_tensor": {"quantization": "fp8_per_tensor"},
+    "use --quantization fp8_per_block": {"quantization": "fp8"},
     "did you mean 'prefetch'": {"model_loader_extra_config": {"prefech": "off"}},
     "only block-wise FP8": {
         "hf_overrides": {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}

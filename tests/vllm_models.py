@@ -12,7 +12,6 @@ from mx_plugins.testing.launch import LOCAL_ENVIRONMENT
 ENVIRONMENT = LOCAL_ENVIRONMENT | {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "UCX_NET_DEVICES": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_TARGET_DEVICE": "cpu",
