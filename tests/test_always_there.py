@@ -1,8 +1,9 @@
 """The last good version stays READY until its successor is, and a step waits for no server."""
 
+import ctypes
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,8 @@ from benchmarks.lifecycle import LateGpu, delaying, sampling
 from mx_plugins import ControlServer, LayoutError, PublishError, Subscriber
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.control import Control
+from mx_plugins.protocol.rpc import Call, Code, RpcError
+from mx_plugins.publish.leader_link import LeaderLink
 from mx_plugins.publish.staging import Staging
 from mx_plugins.testing.launch import free_port
 
@@ -160,3 +163,80 @@ def test_a_step_makes_no_control_call_and_versions_keep_coming_from_a_distant_pl
         assert max(waited) < delay[0]
         assert callers and not callers & {"MainThread", "mx-publish"}
         delay[0] = 0.0
+
+
+def test_a_slow_reader_holds_nobody_back_when_the_control_plane_is_distant(url, state):
+    with delaying(url, [0.02]) as distant, publisher(distant) as trainer, Subscriber("m", url) as reader:
+        trainer.bind(state)
+        first = publish(trainer, state, 0)
+        with leased(url, first.version_id):
+            for step in range(1, 30):
+                last = publish(trainer, state, step, wait=False)
+                time.sleep(0.1 if last.version_id is None else 0)
+                assert reader.pull().tensors["w"].unique().tolist() == [reader.pull().step]
+            assert trainer.stats.version > 6
+
+            def is_refused(step):
+                return publish(trainer, state, step, wait=False).version_id is None
+
+            manifests(url, reader.pull().version_id)  # A stock reader has only its lease.
+            with leased(url, (held := reader.pull()).version_id):
+                assert all(time.sleep(0.05) or is_refused(step) for step in range(30, 35))
+                assert newest(url) == held.step
+
+
+@contextmanager
+def failing_once(owner, name):
+    real, failed = getattr(owner, name), []
+
+    def call(*args, **options):
+        if failed:
+            return real(*args, **options)
+        failed.append(True)
+        raise RpcError(Code.UNAVAILABLE, "connection reset")
+
+    with patch.object(owner, name, call):
+        yield
+        until(lambda: failed)
+
+
+def test_a_move_whose_answer_is_lost_keeps_its_bytes_and_is_offered_again(url, state):
+    with publisher(url) as trainer, ExitStack() as leases:
+        trainer.bind(state)
+        ((tensor,),) = (each["tensors"] for each in manifests(url, publish(trainer, state, 1).version_id))
+        create_shard = Control.create_shard
+
+        def then_a_stock_reader_comes(control, shard):
+            create_shard(control, shard)
+            Control.create_shard = create_shard
+            leases.enter_context(leased(url, shard.version_id))
+            raise RpcError(Code.UNAVAILABLE, "connection reset")
+
+        state["w"].fill_(2)
+        with patch.object(Control, "create_shard", then_a_stock_reader_comes):
+            trainer.publish(2, wait=False).wait()
+        assert newest(url) == 2
+        for step in range(3, 8):
+            publish(trainer, state, step, wait=False)
+        assert ctypes.c_float.from_address(tensor["shards"][0]["addr"]).value == 2
+        leases.close()
+
+
+def test_a_rank_whose_failure_is_never_reported_does_not_stop_publishing(url, state):
+    with publisher(url, timeout=20) as trainer:
+        trainer.bind(state)
+        publish(trainer, state, 0)
+        with patch.object(LeaderLink, "failed"), failing_once(Control, "create_shard"):
+            publish(trainer, state, 1, wait=False)
+        assert newest(url) == 1
+
+
+def test_the_last_good_version_outlasts_a_failed_call_to_a_rank(url, state):
+    with publisher(url) as trainer:
+        trainer.bind(state)
+        first = publish(trainer, state, 1)
+        for _ in range(2):
+            with failing_once(Call, "result"):
+                trainer._running.parts.link.restarted()
+            until(lambda: len(ready_versions(url, first.version_id.split("/")[1])) == 1)
+            assert newest(url) == 1

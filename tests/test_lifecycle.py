@@ -106,6 +106,7 @@ class Machine(RuleBasedStateMachine):
     def reserve(self, request, rehearsed, patience):
         waits = iter(range(patience))
         with (
+            patch.object(self.leader, "_may_take_over", lambda _: False),  # These readers have only their leases.
             patch.object(self.leader, "_patience", lambda *_: lambda: next(waits, None) is not None),
             patch.object(self.coordinator.changed, "wait", lambda _: self.keeper.do_round(inspect=False)),
         ):
@@ -159,7 +160,7 @@ class Machine(RuleBasedStateMachine):
             if reader not in self.reads and self.leases[reader].take(uid, 1):
                 self.reads[reader] = uid
                 if stock:
-                    self.coordinator.pin(self.offered[uid][0])
+                    assert self.coordinator.pin(uid, self.offered[uid][0]) or self.disturbed
 
     @precondition(lambda self: self.reads)
     @rule(reader=READERS)

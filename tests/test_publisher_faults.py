@@ -9,7 +9,8 @@ import socket
 import threading
 import time
 import weakref
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
 from unittest.mock import patch
 
 import psutil
@@ -18,7 +19,8 @@ import torch
 import torch.distributed as dist
 from support import Job, control, leased, publisher, until
 
-from mx_plugins import ControlServer, LayoutError, MxError, PublishError, Subscriber
+from mx_plugins import ControlServer, LayoutError, MxError, PublishError, Subscriber, WaitTimeout
+from mx_plugins.checkpoint.binding import bind_plain
 from mx_plugins.protocol import run_pb2, runs
 from mx_plugins.protocol.rpc import RUN, SLOT, Client, RpcError
 from mx_plugins.publish import staging as staging_module
@@ -97,6 +99,57 @@ def test_a_failure_on_some_ranks_leaves_all_in_step_and_names_each(launcher, url
         "argument": "ranks 1, 2: step='x' is not valid",
     }
     assert blamed[fault] in outcomes[0][5]
+
+
+def test_live_weights_are_not_vouched_for_after_a_publish_that_raised(url):
+    state = {"w": torch.ones(4)}
+    with publisher(url, staging="in_place", max_lag_steps=0, timeout=1) as trainer, Subscriber("m", url) as reader:
+        trainer.bind(state)
+        for step in (1, 2):
+            with pytest.raises(WaitTimeout, match="to install step"):
+                trainer.publish(step)
+            state["w"][0] = 9
+            with pytest.raises(MxError):
+                reader.pull(timeout=0.3)
+
+
+def interrupted_while_waiting(url, staging):
+    """Rank 1 is interrupted as it waits for rank 0's decision or, under `in_place`, for a reader."""
+    dist.init_process_group("gloo")
+    rank, gathers = dist.get_rank(), []
+    state = {f"w{rank}": torch.ones(4)}
+    signal.signal(signal.SIGALRM, interrupt)
+
+    def derive(_):
+        dist.all_reduce(count := torch.ones(1))
+        gathers.append(count.item())
+        return ()
+
+    with publisher(url, staging=staging, max_lag_steps=0, timeout=20) as trainer:
+        binding = bind_plain(state, trainer.config, (), ())
+        trainer.attach(lambda: replace(binding, derive=derive, collectives=("counting",)))
+        if rank:
+            signal.setitimer(signal.ITIMER_REAL, 1)
+            expected = pytest.raises(KeyboardInterrupt)
+        elif staging == "device":
+            time.sleep(2)
+            expected = nullcontext()
+        else:
+            expected = pytest.raises(PublishError, match="could not be published")
+        with expected:
+            trainer.publish(1)
+    return gathers
+
+
+def test_an_interrupt_skips_none_of_the_engines_collectives(launcher, url):
+    job = launcher.start(2, interrupted_while_waiting, url, "device")
+    with Subscriber("m", url) as reader:
+        assert [weights.step for weights in reader.follow(until_end=True, timeout=60)] == [1]
+    assert job.result() == [[2], [2]]
+
+
+def test_an_interrupted_rank_gives_up_its_live_weights_at_once(launcher, url):
+    assert launcher.run(2, interrupted_while_waiting, url, "in_place") == [[2], [2]]
 
 
 def several_ranks_fail(url, buffers):

@@ -120,12 +120,14 @@ class OutcomeRequest(_message.Message):
     def __init__(self, secret: _Optional[str] = ..., number: _Optional[int] = ..., freed: bool = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class PinRequest(_message.Message):
-    __slots__ = ["buffer", "secret"]
+    __slots__ = ["buffer", "secret", "version_id"]
     BUFFER_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    VERSION_ID_FIELD_NUMBER: _ClassVar[int]
     buffer: int
     secret: str
-    def __init__(self, secret: _Optional[str] = ..., buffer: _Optional[int] = ...) -> None: ...
+    version_id: str
+    def __init__(self, secret: _Optional[str] = ..., buffer: _Optional[int] = ..., version_id: _Optional[str] = ...) -> None: ...
 
 class RankReply(_message.Message):
     __slots__ = ["done", "error", "lost"]

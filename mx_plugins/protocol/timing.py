@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import threading
 import time
 from collections import deque
@@ -24,7 +25,8 @@ class Deadline:
     """A moment that lies `seconds` ahead."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self._end = seconds, time.monotonic() + seconds
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
 
     def left(self, at_most: float = float("inf")) -> float:
         return min(max(self._end - time.monotonic(), 0.0), at_most)
@@ -46,17 +48,13 @@ class Heartbeat:
     """Calls `beat` on a thread of its own every `interval` seconds, and every second while it fails."""
 
     def __init__(self, beat: Callable[[], None], interval: float) -> None:
-        self._wake, self._stopped = threading.Event(), False
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(beat, interval), name="mx-heartbeat", daemon=True)
         self._thread.start()
 
     def _run(self, beat: Callable[[], None], interval: float) -> None:
         pause = interval
-        while True:
-            self._wake.wait(pause)
-            self._wake.clear()
-            if self._stopped:
-                return
+        while not self._stopped.wait(pause):
             try:
                 beat()
                 pause = interval
@@ -64,12 +62,8 @@ class Heartbeat:
                 logger.log(logging.DEBUG if isinstance(error, MxError) else logging.WARNING, "Heartbeat: %r", error)
                 pause = min(interval, 1.0)
 
-    def hurry(self) -> None:
-        self._wake.set()
-
     def stop(self) -> None:
-        self._stopped = True
-        self._wake.set()
+        self._stopped.set()
         self._thread.join()
 
 
@@ -78,7 +72,8 @@ class Reminder:
 
     def __init__(self) -> None:
         self._waits: dict[Deadline, Callable[[], str]] = {}
-        self._quiet = Deadline(0)
+        self._quiet: dict[str, Deadline] = {}
+        """By message, without its numbers, so that the same wait at the next step is not logged again at once."""
         self._heartbeat = Heartbeat(self._remind, PATIENCE / 8)
 
     @contextmanager
@@ -92,11 +87,14 @@ class Reminder:
             self._waits.pop(patience, None)
 
     def _remind(self) -> None:
+        self._quiet = {kind: quiet for kind, quiet in self._quiet.items() if quiet.left()}
         for patience, message in list(self._waits.items()):
-            if not patience.left() and not self._quiet.left():
-                self._waits.pop(patience, None)
-                self._quiet = Deadline(WARNING_INTERVAL)
-                logger.warning("%s", message())
+            if patience.left():
+                continue
+            text = message()
+            if (kind := re.sub(r"\d+", "", text)) not in self._quiet:
+                self._quiet[kind] = Deadline(WARNING_INTERVAL)
+                logger.warning("%s", text)
 
     def close(self) -> None:
         self._heartbeat.stop()

@@ -1,6 +1,7 @@
 """Rank 0's versions and buffers. The coordinator is their only owner: it decides every change, and makes no call."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -72,7 +73,7 @@ class Coordinator:
     def free_buffer(self) -> int | None:
         """The one that stock readers have planned for, or else the first."""
         with self.changed:
-            used = {buffer for each in self.versions() + self._owed for buffer in (each.buffer, each.move_to)}
+            used = {buffer for each in self.versions() + self._owed for buffer in (*each.occupied, each.move_to)}
             free = [buffer for buffer in range(self.buffers) if buffer not in used]
             return self._stock_buffer if self._stock_buffer in free else next(iter(free), None)
 
@@ -83,9 +84,8 @@ class Coordinator:
             if buffer is None or not self.has_id_for(request):
                 return None
             version = self._new_version(request, buffer)
-            # With nothing else READY, the run must not be left without a version for a whole step.
-            alone = self.history.last_good is not None and not self.versions(State.READY)
-            insist = not request.driver_version and (request.reason is not Reason.STEP or alone)
+            required = request.reason is not Reason.STEP and not request.driver_version
+            insist = required or self._leaves_nothing_ready(version)
             move_to = None if self._stock_buffer == buffer else self._stock_buffer
             return self._store(replace(version, move_to=move_to, insist=insist))
 
@@ -117,7 +117,7 @@ class Coordinator:
             return next((each for each in self.versions(State.READY) if self._may_displace(each)), None)
 
     def _may_displace(self, version: Version) -> bool:
-        sharers = [each for each in self.versions() if each.buffer == version.buffer]
+        sharers = [each for each in self.versions() if version.buffer in each.occupied]
         unheld = not self.followers.is_held(version.version_id)
         return version.state is State.READY and version.retirer is Retirer.RUN and len(sharers) == 1 and unheld
 
@@ -126,6 +126,27 @@ class Coordinator:
         with self.changed:
             version = self.overwritable()
             return self._withdraw(version) if version else None
+
+    def may_take_over(self) -> bool:
+        """Whether the READY version's buffer could be had without asking the control plane for its leases.
+
+        Only stock readers rely on a lease alone, and none can have an address without rank 0 hearing of it. Ours
+        have every read confirmed, so one that rank 0 does not know of gets an error, and never a mix.
+        """
+        with self.changed:
+            version = self.overwritable()
+            if version is None or self._stock_buffer is not None:
+                return False
+            return not self.followers.may_be_reading(version.version_id)
+
+    def take_over(self, request: Request) -> Version | None:
+        """A new version in the READY one's buffer, if `may_take_over`."""
+        with self.changed:
+            newest = self.overwritable()
+            if newest is None or not self.may_take_over() or not self.has_id_for(request):
+                return None
+            self._withdraw(replace(newest, buffer=None))
+            return self.start(request)
 
     def restore(self, version: Version) -> None:
         """Have a withdrawn version's bytes, which are untouched, offered again under a new id."""
@@ -151,7 +172,7 @@ class Coordinator:
         with self.changed:
             if version := self._find(version_id, State.COPYING, State.STAGING, State.UNOFFERED):
                 buffer = version.buffer if buffer is None else buffer
-                version = self._change(version, State.READY, buffer=buffer, move_to=None)
+                version = self._change(version, State.READY, buffer=buffer, move_to=None, moved_to=None)
                 if self.history.note_good(version):
                     self.followers.offer(version)
                 self._owed = [each for each in self._owed if each.number > version.number]
@@ -168,11 +189,15 @@ class Coordinator:
             for version in self.versions(State.READY, State.COPYING, State.STAGING):
                 self.note_lost(version.version_id, "a rank restarted its transport")
 
-    def pin(self, buffer: int) -> None:
-        """A stock reader plans anew whenever addresses change, so from now on versions are served from here."""
+    def pin(self, version_id: str, buffer: int) -> bool:
+        """A stock reader plans anew whenever addresses change, so from now on versions are served from here.
+
+        Returns whether it may read this version, which it may not if its buffer has been taken over.
+        """
         with self.changed:
-            if buffer < self.buffers:
-                self._stock_buffer = buffer
+            self._stock_buffer = buffer
+            version = self._versions.get(version_id)
+            return version is not None and buffer in version.occupied
 
     def release(self, number: int | None) -> None:
         """Nobody wants this snapshot any more; with None, any."""
@@ -224,8 +249,21 @@ class Coordinator:
         """Give the owed snapshots new versions, as far as there are ids."""
         with self.changed:
             while self._owed and self._spare_ids:
-                version = replace(self._owed.pop(0), version_id=self._spare_ids.popleft(), faults={}, insist=True)
+                version = replace(
+                    self._owed.pop(0),
+                    version_id=self._spare_ids.popleft(),
+                    moved_to=None,
+                    started=time.monotonic(),
+                    insist=True,
+                    faults={},
+                )
                 self.followers.expect(self._change(version, State.UNOFFERED))
+
+    def note_stuck(self, version_id: str) -> None:
+        """A rank's shard, or its word that it failed, has not arrived. The keeper is to ask them all."""
+        with self.changed:
+            if version := self._find(version_id, State.STAGING):
+                self._change(version, State.UNOFFERED)
 
     def make_room(self, version: Version) -> None:
         """Withdraw what is READY in the buffer that a staged version is to move to, if it may be displaced."""
@@ -236,11 +274,21 @@ class Coordinator:
                 if other.buffer == version.move_to and other.number < version.number and self._may_displace(other):
                     self._withdraw(other)
 
-    def destination(self, version: Version) -> int | None:
-        """The buffer to offer a version from."""
+    def destination(self, version_id: str) -> int | None:
+        """The buffer to offer a version from, unless it has failed meanwhile."""
         with self.changed:
-            taken = any(each.buffer == version.move_to for each in self.versions() + self._owed)
-            return version.buffer if version.move_to is None or taken else version.move_to
+            version = self._find(version_id, State.UNOFFERED)
+            if version is None:
+                return None
+            others = [each for each in self.versions() + self._owed if each.version_id != version_id]
+            moves = version.move_to is not None and all(version.move_to not in each.occupied for each in others)
+            insist = version.insist or self._leaves_nothing_ready(version)
+            self._store(replace(version, moved_to=version.move_to if moves else None, insist=insist))
+            return version.move_to if moves else version.buffer
+
+    def _leaves_nothing_ready(self, version: Version) -> bool:
+        """Whether losing it would leave the run without a version for a whole step."""
+        return version.retirer is Retirer.RUN and bool(self.history.last_good) and not self.versions(State.READY)
 
     def conclude(self, version_id: str, faults: Mapping[int, Fault]) -> None:
         """End a version that will not be READY, given what the ranks have said of it."""

@@ -13,6 +13,7 @@ from mx_plugins.publish.versions import Snapshot, Version
 READER_TTL = 3 * HEARTBEAT
 """A reader that is silent for this long no longer counts as a follower."""
 FORGET_AFTER = 40 * READER_TTL
+LONGEST_READ = 300.0
 LONGEST_HOLD = 60.0
 IDS_KEPT = 1024
 
@@ -79,6 +80,12 @@ class Followers:
         now = time.monotonic()
         holding = (reader.given for reader in self._readers.values() if reader.held_until > now)
         return any(version is not None and version.version_id == version_id for version in holding)
+
+    def may_be_reading(self, version_id: str) -> bool:
+        """Whether a reader was given it and has not reported back. One that does not follow is silent as it reads."""
+        since = time.monotonic() - LONGEST_READ
+        given = (reader.given for reader in self._readers.values() if reader.seen > since)
+        return any(version is not None and version.version_id == version_id for version in given)
 
     def reading(self) -> dict[str, Version]:
         """What each reader was last given, unless it has reported back or seems to have died."""

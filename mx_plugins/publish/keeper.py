@@ -150,9 +150,11 @@ class Keeper:
             self._coordinator.note_ready(version.version_id)
         elif self._is_overdue(version):
             self._give_up(version, self._record.missing_ranks(version.version_id))
+        elif time.monotonic() - version.started > self._interval:
+            self._coordinator.note_stuck(version.version_id)
 
     def _is_overdue(self, version: Version) -> bool:
-        return time.monotonic() - version.snapshot.taken > self._timeout
+        return time.monotonic() - version.started > self._timeout
 
     def _give_up(self, version: Version, late: list[int]) -> None:
         self._coordinator.abandon(version.version_id, f"waited {self._timeout:g} s for {rank_list(late)}")
@@ -172,19 +174,21 @@ class Keeper:
     def _offer(self, version: Version) -> None:
         """Nothing is displaced until every rank has good bytes, so a move leaves a gap of one local copy."""
         faults, unfinished = self._ranks.staged(version.number, RETRY_SECONDS)
-        if faults := {rank: fault for rank, fault in faults.items() if not fault.lost}:
+        if faults:
             self._coordinator.conclude(version.version_id, faults)
             return
         if unfinished:
             if self._is_overdue(version):
                 self._give_up(version, unfinished)
+            self._stopped.wait(RETRY_SECONDS / 4)  # A rank that cannot be reached answers at once.
             self._coordinator.has_chores.set()
             return
         if version.move_to is not None:
             self._coordinator.make_room(version)
             self._free()
-        buffer = self._coordinator.destination(version)
-        assert buffer is not None
+        buffer = self._coordinator.destination(version.version_id)
+        if buffer is None:
+            return
         if faults := self._ranks.offer(version.number, version.version_id, buffer):
             self._coordinator.conclude(version.version_id, faults)
             if lost := [fault.message for fault in faults.values() if fault.lost]:

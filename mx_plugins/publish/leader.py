@@ -58,10 +58,15 @@ class Leader:
         if not request.reason.repeats_a_step:
             return False
         plane = deadline if request.reason is Reason.FINAL else Deadline(deadline.left(BRIEF))
+
+        def is_silent() -> bool:
+            return not plane.left() and self._control.round_trips.latest >= BRIEF
+
         with self._reminder.during(lambda: f"Step {request.step} waits to be published: {self._obstacle()}"):
             for _ in plane.attempts():
                 done = self._keeper.request_round(inspect=True)
-                if self._wait(done.is_set, plane) and self._keeper.outage is None:
+                self._wait(lambda: done.is_set() or is_silent(), deadline)  # noqa: B023
+                if done.is_set() and self._keeper.outage is None:
                     break
             else:
                 raise self._gave_up(request, deadline, str(self._keeper.outage or self._silence()))
@@ -105,6 +110,11 @@ class Leader:
                         return None
                     if version := self._overwrite(request, may_wait):
                         return version
+                elif self._may_take_over(request):
+                    if not rehearsed:
+                        return None
+                    if version := self._coordinator.take_over(request):
+                        return version
                 if request.reason is Reason.STEP or (request.reason is Reason.CHECKPOINT and self._keeper.outage):
                     break
         raise self._gave_up(request, deadline, self._obstacle())
@@ -120,6 +130,14 @@ class Leader:
 
     def _may_overwrite(self, request: Request) -> bool:
         return self._coordinator.has_id_for(request) and self._coordinator.overwritable() is not None
+
+    def _may_take_over(self, request: Request) -> bool:
+        """The control plane is too far away to ask, and a slow reader of the other buffers must hold nobody back."""
+        coordinator = self._coordinator
+        if self._keeper.outage or not self._may_overwrite(request) or not coordinator.may_take_over():
+            return False
+        held = coordinator.versions(State.READY, State.LEASED)
+        return len({version.buffer for version in held} - {None}) == coordinator.buffers
 
     def _patience(self, request: Request, deadline: Deadline) -> Callable[[], bool]:
         """Returns a function that tells whether a publish may still wait for the keeper and the other ranks."""

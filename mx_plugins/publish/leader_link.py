@@ -27,10 +27,18 @@ class LeaderLink:
         self._reminder = reminder
         self._closed = False
 
-    def _tell(self, method: str, timeout: float, **fields: object) -> None:
+    def _settle(self, version_id: str, fault: Fault) -> None:
         """Rank 0's inspections make up for a lost call."""
         with suppress(RpcError):
-            self._client.call(method, timeout, wait_for_peer=False, secret=self._secret, **fields)
+            self._client.call(
+                "Settle",
+                CALL_TIMEOUT,
+                secret=self._secret,
+                version_id=version_id,
+                rank=self._rank,
+                error=fault.message,
+                lost=fault.lost,
+            )
 
     def copied(self, version_id: str) -> None:
         if self._coordinator:
@@ -44,18 +52,17 @@ class LeaderLink:
         if self._coordinator:
             self._coordinator.note_ready(version_id)
         else:
-            self._tell("Settle", CALL_TIMEOUT, version_id=version_id, rank=self._rank)
+            self._settle(version_id, Fault(""))
 
     def failed(self, version_id: str, fault: Fault) -> None:
         if self._coordinator:
             self._coordinator.note_fault(version_id, self._rank, fault)
         else:
-            self._tell(
-                "Settle", CALL_TIMEOUT, version_id=version_id, rank=self._rank, error=fault.message, lost=fault.lost
-            )
+            self._settle(version_id, fault)
 
-    def pin(self, buffer: int) -> None:
-        self._tell("Pin", 1.0, buffer=buffer)
+    def pin(self, version_id: str, buffer: int) -> None:
+        """Raises unless a stock reader may have this version's addresses."""
+        self._client.call("Pin", CALL_TIMEOUT, secret=self._secret, version_id=version_id, buffer=buffer)
 
     def restarted(self) -> None:
         self._client.call("Restarted", CALL_TIMEOUT, secret=self._secret)

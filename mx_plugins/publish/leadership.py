@@ -44,7 +44,8 @@ class Leadership:
             self.endpoint = server.address
             with reminder.during(lambda: f"Still waiting for the last run of {control.model_name!r} to answer"):
                 self._record = RunRecord(control, run_id, self.endpoint, holders, timeout)
-            self._keeper = Keeper(self.coordinator, self._record, RankCalls(holders, secret), interval, timeout)
+            ranks = resources.enter_context(closing(RankCalls(holders, secret)))
+            self._keeper = Keeper(self.coordinator, self._record, ranks, interval, timeout)
             self.leader = Leader(self.coordinator, self._keeper, self._record, reminder)
             self._run = Run(secret, self.coordinator, self._keeper, self.leader, self._record.slot_ranks, shards)
             if outlived:

@@ -201,9 +201,11 @@ class Publisher:
             return Attempt(error=request.problem)
         running = self._open_run()
         try:
-            attempt = running.courier.run(partial(self._attempt, running.rounds, request))
+            job = partial(self._attempt, running.rounds, request)
+            attempt = running.courier.run(job, needed=running.rounds.needs_caller(request))
         except BaseException:
-            running.courier.afterwards(self._release_orphan)
+            self._release_orphan()
+            running.courier.afterwards(self._release_orphan)  # The job may not have got as far yet.
             raise
         if shards := running.parts.shards:
             self.stats.changed_share = shards.deltas.changed_share
@@ -232,6 +234,7 @@ class Publisher:
             request = request._replace(problem=MxError(problem))
         outcome = rounds.run(request, caller)
         attempt = self._account(request, outcome)
+        caller.excuse()
         lag = self.config.max_lag_steps
         refused_on_all_ranks = outcome.decision is None and not isinstance(outcome.error, PublishError | WaitTimeout)
         if lag is None or request.reason.repeats_a_step or refused_on_all_ranks:
@@ -241,6 +244,7 @@ class Publisher:
         except CollectiveError:
             raise
         except MxError as error:
+            self._release_orphan()
             return attempt._replace(lag_error=error)
         return attempt
 
@@ -277,18 +281,21 @@ class Publisher:
         elif self.config.staging == "in_place":
             parts.link.outcome(number, Deadline(self.config.timeout + LONG_POLL), freed=True)
         if self._unreleased == number:
-            self._stop_vouching(parts, number)
+            self._stop_vouching(parts)
 
     def _release_orphan(self) -> None:
-        """After an interrupt the caller has no publication to release, and may change the live weights at any time."""
-        if (running := self._running) and (number := self._unreleased) is not None:
-            self._stop_vouching(running.parts, number)
+        """A caller that gets an error has no publication to release, and may change the live weights at once."""
+        if self.config.staging != "in_place" or (running := self._running) is None:
+            return
+        number = self._unreleased
+        self._stop_vouching(running.parts)
+        if number is not None:
             with suppress(MxError):
                 running.parts.link.release(number)
 
-    def _stop_vouching(self, parts: Parts, number: int) -> None:
+    def _stop_vouching(self, parts: Parts) -> None:
         if parts.shards:
-            parts.shards.forget(number)
+            parts.shards.forget()
         self._unreleased = None
 
     def _own_run(self) -> _Running | None:

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError, MismatchError, MxError, PublishError, describe
+from mx_plugins.errors import ConfigError, MismatchError, MxError, PublishError, WaitTimeout, describe
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.publish.collectives import CollectiveError
 from mx_plugins.publish.first_checks import FirstChecks
@@ -15,6 +15,8 @@ from mx_plugins.publish.shard_server import fault_of
 from mx_plugins.publish.startup import Parts
 from mx_plugins.publish.threads import Caller, Worker
 from mx_plugins.publish.versions import Fault, Request, Version
+
+T = TypeVar("T")
 
 MAX_ID_BYTES = 4000
 
@@ -77,13 +79,17 @@ class Rounds:
         assert self._parts.leadership
         return self._parts.leadership.leader
 
+    def needs_caller(self, request: Request) -> bool:
+        """Whether the model's part may run the engine's collectives, which no rank may leave out."""
+        return self._parts.ranks.size > 1 and (bool(self._parts.binding.collectives) or self._checks.are_due(request))
+
     def run(self, request: Request, caller: Caller) -> Round:
         """Raises only what stops the job: `CollectiveError` and `MismatchError`."""
         started = time.perf_counter()
         deadline = caller.deadline()
         failure = None
         try:
-            decision = self._parts.ranks.lead(lambda: self._decide(request, deadline), Decision)
+            decision = self._parts.ranks.lead(_unless_interrupted(caller, self._decide, request, deadline), Decision)
             if decision.action is Action.REHEARSE:
                 decision, failure = self._rehearse(request, caller, deadline)
         except CollectiveError:
@@ -96,7 +102,11 @@ class Rounds:
 
     def pace(self, oldest_step: int, caller: Caller) -> None:
         """Wait until readers have installed this step or a later one."""
-        self._parts.ranks.lead(lambda: self._leader.wait_for_readers(oldest_step, caller.deadline()), None)
+
+        def wait() -> None:
+            self._leader.wait_for_readers(oldest_step, caller.deadline())
+
+        self._parts.ranks.lead(_unless_interrupted(caller, wait), None)
 
     # Rank 0's part.
 
@@ -143,7 +153,7 @@ class Rounds:
         ranks = self._parts.ranks
         failure = _failure_of(lambda: caller.call(self._parts.staging.rehearse)) or request.problem
         if ranks.all_true(failure is None):
-            return ranks.lead(lambda: self._decision(request, reserve), Decision), None
+            return ranks.lead(_unless_interrupted(caller, self._decision, request, reserve), Decision), None
 
         def refuse(messages: list[str]) -> list[Decision]:
             faults = {rank: Fault(message) for rank, message in enumerate(messages) if message}
@@ -210,6 +220,20 @@ class Rounds:
     def close(self) -> None:
         self._checker.close()
         self._offerer.close()
+
+
+def _unless_interrupted(caller: Caller, action: Callable[..., T], *args: object) -> Callable[[], T]:
+    """An interrupt ends rank 0's waits, which the other ranks must not take for a timeout."""
+
+    def run() -> T:
+        try:
+            return action(*args)
+        except WaitTimeout:
+            if caller.interrupted:
+                raise PublishError("rank 0 was interrupted") from None
+            raise
+
+    return run
 
 
 def _failure_of(action: Callable[[], None]) -> Exception | None:

@@ -152,7 +152,8 @@ class RunService:
         return pb.Empty()
 
     async def Pin(self, request: pb.PinRequest) -> pb.Empty:
-        self._for_rank(request.secret).coordinator.pin(request.buffer)
+        if not self._for_rank(request.secret).coordinator.pin(request.version_id, request.buffer):
+            raise RpcError(Code.NOT_FOUND, f"{request.version_id} has been retired")
         return pb.Empty()
 
     async def Restarted(self, request: pb.RestartedRequest) -> pb.Empty:

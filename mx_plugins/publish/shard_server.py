@@ -43,7 +43,7 @@ def fault_of(error: Exception) -> Fault:
 class ShardServer:
     """Serves one slot. It stops vouching for a version before the first byte of its buffer is overwritten.
 
-    `on_stock_read` is told the buffer whose manifest a stock ModelExpress reader has fetched.
+    `on_stock_read` is told the version and buffer whose manifest a stock reader asks for, and raises to refuse it.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class ShardServer:
     ) -> None:
         self.slot_id = slot_id
         self.nbytes = sum(source.nbytes for source in staging.sources)
-        self.on_stock_read: Callable[[int], None] = lambda buffer: None
+        self.on_stock_read: Callable[[str, int], None] = lambda version_id, buffer: None
         self._staging = staging
         self._writer = writer
         self._control = control
@@ -141,12 +141,10 @@ class ShardServer:
         with self._moving, self._changed:
             self._replace(buffer, _Content(number, step))
 
-    def forget(self, number: int) -> None:
-        """The live weights that a snapshot shows are about to change."""
+    def forget(self) -> None:
+        """Under `in_place`: the live weights are about to change."""
         with self._changed:
-            for buffer, content in list(self._contents.items()):
-                if content.number == number:
-                    self._replace(buffer, None)
+            self._replace(0, None)
         with self._looking:  # The encoder may be within one chunk of them, and their memory may be about to go.
             pass
 
@@ -253,7 +251,7 @@ class ShardServer:
 
     def GetWeightVersionShardManifest(self, request: pb.ManifestRequest) -> pb.ManifestReply:
         buffer, described = self._manifest(request.version_id, request.source_slot_id)
-        self.on_stock_read(buffer)
+        self.on_stock_read(request.version_id, buffer)
         return pb.ManifestReply(manifest=described.data, manifest_digest=described.digest)
 
     def Manifest(self, request: run_pb2.SlotManifestRequest) -> run_pb2.SlotManifestReply:

@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -63,8 +64,11 @@ class _Result(NamedTuple, Generic[T]):
 class Caller:
     """The thread that waits for a courier's job, as that job sees it."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, needed: bool) -> None:
+        self.interrupted = False
         self._timeout = timeout
+        self._needed = needed
+        self._in_call = False
         self._deadlines: list[Deadline] = []
         self._left = False
         # These queues are written in C, so an interrupt cannot leave a lock of theirs held.
@@ -75,29 +79,50 @@ class Caller:
         """Run `function` on the caller's thread, and so on its CUDA stream. Raises if the caller is interrupted."""
         if self._left:
             raise _interrupted()
+        self._in_call = True
         self._requests.put(function)
         reply: _Result[T] = self._replies.get()
+        self._in_call = False
         return reply.unwrap()
 
     def deadline(self) -> Deadline:
         """For one wait. It runs out at once if the caller is interrupted."""
         deadline = Deadline(self._timeout)
         self._deadlines.append(deadline)
-        if self._left:
+        if self.interrupted:
             deadline.expire()
         return deadline
 
-    def serve(self) -> Any:
+    def excuse(self) -> None:
+        """The job has no more calls to make."""
+        self._needed = False
+
+    def serve(self) -> _Result[Any]:
         while not isinstance(request := self._requests.get(), _Result):
             self._replies.put(_Result.of(request))
-        return request.unwrap()
+        return request
 
     def finish(self, job: Callable[["Caller"], object]) -> None:
         self._requests.put(_Result.of(lambda: job(self)))
 
+    def stay_while_needed(self) -> None:
+        """After an interrupt. If that landed in one of the job's calls, staying would mend nothing."""
+        cut_short = self._in_call
+        self._end_waits()
+        while self._needed and not cut_short:
+            with suppress(queue.Empty):
+                request = self._requests.get(timeout=0.05)
+                if isinstance(request, _Result):
+                    return
+                self._replies.put(_Result.of(request))
+
     def leave(self) -> None:
         self._left = True
         self._replies.put(_Result(None, _interrupted()))
+        self._end_waits()
+
+    def _end_waits(self) -> None:
+        self.interrupted = True
         for deadline in self._deadlines:
             deadline.expire()
 
@@ -118,15 +143,21 @@ class Courier:
         self._worker = Worker("mx-publish")
         self._caller: Caller | None = None
 
-    def run(self, job: Callable[[Caller], T]) -> T:
+    def run(self, job: Callable[[Caller], T], *, needed: bool = False) -> T:
+        """If the caller is `needed`, as for the engine's own collectives, an interrupt waits until it is excused."""
         self._dismiss()  # In case a second interrupt cut the last call's clean-up short.
-        caller = self._caller = Caller(self._timeout)
+        caller = self._caller = Caller(self._timeout, needed)
         try:
             self._worker.submit(caller.finish, job)
-            result: T = caller.serve()
-            return result
+            try:
+                result = caller.serve()
+            except BaseException:
+                caller.stay_while_needed()
+                raise
         finally:
             self._dismiss()
+        value: T = result.unwrap()
+        return value
 
     def afterwards(self, job: Callable[[], object]) -> None:
         """Run `job` after the current one, and wait for neither."""

@@ -89,7 +89,7 @@ class Fault(NamedTuple):
 
     message: str
     lost: bool = False
-    """It is the control plane's fault, and not the weights'."""
+    """A call failed, and nothing is wrong with the weights."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,13 @@ class Version:
     snapshot: Snapshot
     state: State
     buffer: int | None
-    """None if the weights failed their check before any was taken."""
+    """None if the weights failed their check before any was taken, or a later version has taken it over."""
     retirer: Retirer = Retirer.RUN
     move_to: int | None = None
     """The buffer that stock readers have planned for, to which it moves before it is offered if that can be freed."""
+    moved_to: int | None = None
+    """The ranks were told to move it here. Until it is READY or FREED, readers may be in either buffer."""
+    started: float = field(default_factory=time.monotonic)
     insist: bool = False
     """If the control plane loses it before it is READY, it is offered again under a new id."""
     trainer_seconds: float = 0.0
@@ -111,6 +114,11 @@ class Version:
     """By rank."""
     error: str = ""
     """Why it will never be READY."""
+
+    @property
+    def occupied(self) -> set[int]:
+        """The buffers that its readers may be reading."""
+        return {buffer for buffer in (self.buffer, self.moved_to) if buffer is not None}
 
     @property
     def number(self) -> int:
