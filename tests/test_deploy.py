@@ -73,9 +73,9 @@ def test_the_slurm_script(network, run, tmp_path, vllm):
     program(tmp_path, "scontrol", "printf '%s\\n' " + " ".join(host.address for host in hosts))
     program(tmp_path, "srun", f'exec ip netns exec "{network.switch}-${{3##*.}}" "${{@:4}}"')
     if vllm == "real":
-        variables = {name: value for name, value in ENVIRONMENT.items() if not name.startswith(("MX_", "UCX_"))}
+        variables = {name: value for name, value in ENVIRONMENT.items() if name != "UCX_NET_DEVICES"}
         command = ["exec", "env", *(f"{name}={value}" for name, value in variables.items())]
-        command += [f"{os.environ['MX_VLLM_ENV']}/bin/python", str(ROOT / "tests/vllm_forking.py")]
+        command.append(f"{os.environ['MX_VLLM_ENV']}/bin/vllm")
         program(tmp_path, "vllm", f'{shlex.join(command)} "$@" {shlex.join(flags(OPTIONS))}')
     else:
         stand_in_for_vllm(tmp_path)

@@ -1,5 +1,6 @@
 """What `VllmSync` proves before it pauses a server, and after it has updated one."""
 
+import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -8,6 +9,7 @@ import grpc
 import pytest
 import torch
 from fake_vllm import FakeVllm
+from google.protobuf.unknown_fields import UnknownFieldSet
 from modelexpress_rl import refit_pb2 as theirs
 from safetensors.torch import save_file
 from support import publisher, until
@@ -146,12 +148,15 @@ def test_stored_fp8_is_refused_and_fp8_made_at_load_time_is_not(url, vllm, tmp_p
         ("no backend", "--weight-transfer-config"),
         ("old vLLM", "pip install vllm==0.36.0"),
         ("new reader", "pip install modelexpress==0.7.0"),
+        ("incomplete reader", "pip install modelexpress==0.7.0"),
     ],
 )
 def test_a_wrong_server_is_told_what_to_change(url, vllm, fault, message):
     server = without_server_info(vllm(2, release="0.33.0" if fault == "old vLLM" else "0.36.0"))
     if fault == "no backend":
         server.config["weight_transfer_config"] = None
+    if fault == "incomplete reader":
+        server.before["init_weight_transfer_engine"] = lambda: importlib.import_module("modelexpress.absent")
     if fault == "new reader":
         server.workers[0].refusal = "trainer publication requires trainer_mesh_id"
     with training(url) as label, VllmSync("m", server.url, url) as fleet:
@@ -254,8 +259,6 @@ def test_a_modelexpress_08_server_is_named(answer):
 
 
 def test_a_modelexpress_08_reader_is_led_to_the_release_that_it_needs():
-    from google.protobuf.unknown_fields import UnknownFieldSet
-
     with ControlServer(port=0) as plane, training(plane.address) as label, grpc.insecure_channel(plane.address) as link:
         request = theirs.GetWeightVersionRequest(uid=f"m/{label.partition('@')[2]}/1").SerializeToString()
         reply = link.unary_unary(f"/{CONTROL.wire_name}/GetWeightVersion")(request)

@@ -14,7 +14,7 @@ from vllm_models import checkpoint
 from vllm_server import CLOSE, Checkpoints, Server, errors
 
 from mx_plugins import LayoutError, VllmSync
-from mx_plugins.testing.tiny import TinyJob, load_export
+from mx_plugins.testing.tiny import LLAMA, TinyJob, load_export
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -80,31 +80,34 @@ def test_two_workers_through_a_bad_run_a_restarted_control_plane_and_a_shutdown(
             assert_serves(server, load(folders[0]), label)
 
 
-def test_after_sync_vllm_generates_what_transformers_does_on_each_engines_export(request, real_url, tmp_path, smollm2):
-    steps = 2
+def test_after_sync_vllm_generates_what_transformers_does_on_each_engines_export(request, real_url, tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     trainers = {
         "torchtitan": (request.getfixturevalue("titan_launchers")("0.4.0"), train_titan),
         "megatron": (request.getfixturevalue("megatron"), train_megatron),
     }
-    model = load(smollm2)
-    prompt = [*range(5, 13)]
-    with stock_server(smollm2, tmp_path / "vllm.log") as server:
+    steps = 2
+    wider_heads = {"num_attention_heads": 4}  # vLLM's CPU attention has no narrower ones.
+    config = AutoConfig.for_model(**LLAMA | wider_heads | {"max_position_embeddings": 256})
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "start")
+    model = load(tmp_path / "start")
+    with stock_server(tmp_path / "start", tmp_path / "vllm.log") as server:
         command = [COMMAND, "sync", "live", f"--server-url={real_url}", f"--vllm={server.url}"]
         with subprocess.Popen(command) as sync:
             try:
                 for name, (launcher, train) in trainers.items():
-                    before = server.generate(8, prompt)["token_ids"]
-                    settings = on_policy(real_url, model_name="live", every_n_steps=2, max_lag_steps=1, timeout=300)
+                    before = server.generate(8)
+                    settings = on_policy(real_url, model_name="live")
                     job = TinyJob(
-                        pretrained=smollm2, steps=steps, learning_rate=1e-3, mx=settings, export_steps=[steps]
+                        hf_config=wider_heads, steps=steps, learning_rate=1e-2, mx=settings, export_steps=[steps]
                     )
                     job.write(tmp_path / name)
                     launcher.run(2, train, tmp_path / name, timeout=600)
 
-                    missing = model.load_state_dict(load_export(tmp_path / name, steps), strict=False).missing_keys
-                    assert set(missing) <= {"lm_head.weight"}
-                    choice = server.generate(8, prompt)
+                    model.load_state_dict(load_export(tmp_path / name, steps))
+                    choice = server.generate(8)
                     assert choice["weight_versions"][0]["version"].startswith(f"{steps}@")
-                    assert choice["token_ids"] != before and errors(model, choice, prompt).max() < 4 * CLOSE
+                    assert errors(model, choice).max() < CLOSE < errors(model, before).max()
             finally:
                 sync.terminate()

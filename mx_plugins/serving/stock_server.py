@@ -30,10 +30,12 @@ _READER_TIMES = {"registration_ttl_seconds": 6, "lease_ttl_seconds": 60, "rpc_ti
 _MARKER = re.compile(r" mx-plugins:(\w+)(:\d+)?$")
 _PLUGINS_LABEL = re.compile(r"\d+@[0-9a-f]+")
 _SHUTDOWNS = re.compile(r'^vllm:rl_weight_update_operation_duration_seconds_count\{operation="shutdown"\} .*', re.M)
+_INSTALL = f"in its environment, run: pip install modelexpress=={MODELEXPRESS_RELEASE}"
 
 # What vLLM and ModelExpress's reader say.
 _NO_BACKEND = "Weight transfer not configured"
 _NEWER_READER = "trainer_mesh_id"
+_LACKS_MODULE = "No module named 'modelexpress"
 _NO_SOURCE = "no usable refit source"
 _UNCOVERED = "must cover every engine parameter"
 _BEFORE_ANY_WRITE = (_NO_SOURCE, _UNCOVERED, "is not READY", "failed to resolve revision", "is not registered")
@@ -161,6 +163,8 @@ class StockServer(Server):
         except Refused as error:
             if _NO_BACKEND in str(error):
                 raise self._refusal(NEEDS_BACKEND) from None
+            if _LACKS_MODULE in str(error):
+                raise self._refusal(f"its ModelExpress is incomplete, as 0.8's nightlies are; {_INSTALL}") from None
             raise
         self._marker = marker
         self._open = self._mixed
@@ -198,10 +202,7 @@ class StockServer(Server):
         if not refusal:
             raise VllmError(f"{self.url} accepts updates without applying them: its transfer engine is shut down")
         if _NEWER_READER in refusal:
-            raise self._refusal(
-                f"it has the reader of ModelExpress 0.8; in its environment, run: "
-                f"pip install modelexpress=={MODELEXPRESS_RELEASE}"
-            )
+            raise self._refusal(f"it has the reader of ModelExpress 0.8; {_INSTALL}")
         cannot_reach_us = present == 0 and _NO_SOURCE in refusal  # Then the first worker's lease must do for all.
         if present < self._workers and not cannot_reach_us:
             logger.debug("%s", refusal)
