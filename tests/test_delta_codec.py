@@ -117,7 +117,7 @@ def test_a_damaged_frame_raises_or_gives_the_right_bytes_and_never_writes_elsewh
 def test_a_frame_cannot_make_the_reader_allocate_more_than_it_covers():
     bomb = zstandard.compress(bytes(1 << 24))
     with pytest.raises(DeltaError, match="more changes than it has words"):
-        Codec().unpack(len(bomb).to_bytes(4, "little") + bomb, 1000)
+        Codec().unpack(len(bomb).to_bytes(8, "little") + bomb, 1000)
 
 
 def test_a_base_with_one_value_up_and_another_down_is_found_out():

@@ -2,14 +2,15 @@
 
 A change is the gap since the last one, and the difference between the new word and the old. It takes two bytes:
 
-- The low byte has the difference's sign and the gap's seven lowest bits. Those are noise, so it is sent as it is.
+- The low byte has the difference's sign and the gap's seven lowest bits, which are mostly noise.
 - The high byte has four bits for the rest of the gap and four for the difference's size. It is nearly always 0, since
-  an optimizer mostly moves a value by one unit in the last place, and zstd's Huffman stage shrinks it to a bit or two.
+  an optimizer mostly moves a value by one unit in the last place.
 
-A frame is the length of its compressed high bytes, those, the low bytes, and then as 16-bit words the gaps and the
-sizes that four bits could not hold. A frame without changes is empty.
+zstd's Huffman stage compresses each kind by itself. A frame is their two lengths, the high bytes, the low bytes, and
+then as 16-bit words the gaps and the sizes that four bits could not hold. A frame without changes is empty.
 """
 
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,9 @@ import zstandard
 from mx_plugins.errors import PullError
 
 _ESCAPE = 15
-_HEADER_BYTES = 4
+_HEADER = struct.Struct("<II")
 _HUFFMAN = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17)
-"""The high bytes have no repeats that are worth finding."""
+"""The bytes have no repeats that are worth finding."""
 
 
 class DeltaError(PullError):
@@ -97,26 +98,29 @@ class Codec:
         columns = (_split(high, bounds), _split(low, bounds), _escapes(far, bounds), _escapes(sizes, bounds))
         return [self._frame(*parts) for parts in zip(*columns, strict=True)]
 
-    def _frame(self, high: memoryview, *rest: memoryview) -> bytes:
+    def _frame(self, high: memoryview, low: memoryview, *escapes: memoryview) -> bytes:
         if not len(high):
             return b""
-        compressed = self._compressor.compress(high)
-        return b"".join([len(compressed).to_bytes(_HEADER_BYTES, "little"), compressed, *rest])
+        compressed = [self._compressor.compress(high), self._compressor.compress(low)]
+        return b"".join([_HEADER.pack(*map(len, compressed)), *compressed, *escapes])
 
     def unpack(self, frame: bytes, words: int) -> Changes:
         """The changes in a frame of so many words. It may be any bytes: what does not fit raises `DeltaError`."""
         if not frame:
             return Changes(np.empty(0, np.int64), np.empty(0, np.int16))
-        low_start = _HEADER_BYTES + int.from_bytes(frame[:_HEADER_BYTES], "little")
-        high = self._decompress(frame[_HEADER_BYTES:low_start], words)
+        if len(frame) < _HEADER.size:
+            raise DeltaError("a frame is shorter than its header")
+        high_bytes, low_bytes = _HEADER.unpack_from(frame)
+        low_start = _HEADER.size + high_bytes
+        escapes_start = low_start + low_bytes
+        high = self._decompress(frame[_HEADER.size : low_start], words)
+        low = self._decompress(frame[low_start:escapes_start], words).view(np.int8)
         gaps = (high >> 4).astype(np.int64)
         sizes = (high & 15).astype(np.int16)
         far = (high >= _ESCAPE << 4).nonzero()[0]
         large = (sizes == _ESCAPE).nonzero()[0]
-        escapes_start = low_start + len(high)
-        if len(frame) != escapes_start + 2 * (len(far) + len(large)):
+        if len(low) != len(high) or len(frame) != escapes_start + 2 * (len(far) + len(large)):
             raise DeltaError("a frame's length does not match its changes")
-        low = np.frombuffer(frame, np.int8, len(high), low_start)
         escapes = np.frombuffer(frame[escapes_start:], np.uint16)
         gaps[far] = escapes[: len(far)]
         sizes[large] = escapes[len(far) :]

@@ -66,7 +66,6 @@ class DeltaServer:
         self._snapshot_count = 0
         self._worker: Worker | None = None
         self._encoder: Encoder | None = None
-        self._broken = False
         self._digests: dict[tuple[int, int, bytes], bytes] = {}
         """Of parts of frames, by snapshot, frame and ranges. A fleet's readers all ask for the same."""
 
@@ -101,9 +100,11 @@ class DeltaServer:
         if self._mode == "off":
             return
         if self._encoder is None:
-            self._broken = True
-            self._encoder = Encoder(DeltaLayout(self._staging, self._listed()), self._snapshots)
-            self._broken = False
+            try:
+                self._encoder = Encoder(DeltaLayout(self._staging, self._listed()), self._snapshots)
+            except Exception:
+                self._turn_off()  # Or readers would wait for it.
+                raise
         encoder = self._encoder
         with self._staging.side_stream():
             while most_changed := self._most_changed():
@@ -113,11 +114,14 @@ class DeltaServer:
                 encoder.encode(*min(waiting), most_changed)
         encoder.rest()
 
-    def close(self) -> None:
-        """Call it once the buffers hold nothing, which stops the encoder at its next chunk."""
+    def _turn_off(self) -> None:
         with self._lock:
             self._mode = "off"
             self._wishes.clear()
+
+    def close(self) -> None:
+        """Call it once the buffers hold nothing, which stops the encoder at its next chunk."""
+        self._turn_off()
         if self._worker:
             self._worker.close()
         self._encoder = None
@@ -151,7 +155,7 @@ class DeltaServer:
 
     def _note_wish(self, most_changed: float) -> bool:
         with self._lock:
-            if self._mode == "off" or self._broken or not 0 < most_changed <= 1:
+            if self._mode == "off" or not 0 < most_changed <= 1:
                 return False
             if not self._wishes:
                 self._wake()
