@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from delta_runs import Run, blank, model, same_bits
 from safetensors.torch import load_file
 from support import COMMAND, leased, publisher, until
 from typer.testing import CliRunner
@@ -24,55 +25,6 @@ from mx_plugins.subscribe.targets import Slice
 from mx_plugins.transport.nixl import Nixl
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def raw(tensor):
-    return tensor.contiguous().view(-1).view(torch.uint8)
-
-
-def same_bits(actual, expected):
-    return all(torch.equal(raw(actual[name]).cpu(), raw(tensor).cpu()) for name, tensor in expected.items())
-
-
-def model(device="cpu"):
-    torch.manual_seed(0)
-    return {
-        "embed": torch.randn(2048, 768, device=device).bfloat16(),
-        "o_proj": torch.randn(512, 1024, device=device).bfloat16(),
-        "norm": torch.randn(1001, device=device),
-    }
-
-
-class Run:
-    """A trainer whose steps flip the lowest bit of some values."""
-
-    def __init__(self, trainer, state, **bind):
-        self.trainer = trainer
-        self.state = state
-        self.nbytes = sum(tensor.nbytes for tensor in state.values())
-        self.step = 0
-        trainer.bind(state, **bind)
-        self.publish()
-
-    @property
-    def deltas(self):
-        return self.trainer._running.parts.shards.deltas
-
-    def publish(self):
-        self.step += 1
-        self.last = self.trainer.publish(self.step)
-        self.last.wait()
-
-    def encoded(self):
-        until(lambda: self.deltas._encoder and self.deltas._encoder.passed == self.trainer.stats.version)
-
-    def train(self, share=0.02):
-        if self.trainer.config.staging == "in_place":
-            self.last.release()
-        for tensor in {tensor.data_ptr(): tensor for tensor in self.state.values()}.values():
-            lowest = raw(tensor)[:: tensor.itemsize]
-            lowest ^= (torch.rand(len(lowest), device=tensor.device) < share).to(torch.uint8)
-        self.publish()
 
 
 @pytest.fixture
@@ -93,10 +45,6 @@ def start(url):
 def reader(url):
     with Subscriber("m", url, timeout=30) as reader:
         yield reader
-
-
-def blank(state):
-    return {name: torch.zeros_like(tensor) for name, tensor in state.items()}
 
 
 @pytest.mark.parametrize("device", DEVICES)

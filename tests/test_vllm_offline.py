@@ -122,6 +122,47 @@ def test_publish_to_host_free_the_trainer_then_update(ranks, url, folders, tmp_p
     ranks.run(1, share_a_device, url, folders, tmp_path / "fire", prefetch)
 
 
+def take_deltas(url, folders, fire):
+    from vllm import LLM
+
+    from mx_plugins.serving.changes import ChangedValues
+
+    def scores():
+        (result,) = llm.generate({"prompt_token_ids": PROMPT}, sampling(), use_tqdm=False)
+        return [entry.logprob for each in result.outputs[0].logprobs for entry in each.values()]
+
+    os.environ["FAIL_SWAPS"] = str(fire)
+    sparse = []
+    write = ChangedValues.write
+    ChangedValues.write = lambda self: sparse.append(write(self)) or sparse[-1]
+    state = weights_of(folders[0])
+    goal = weights_of(folders[1])
+    nbytes = sum(tensor.nbytes for tensor in state.values())
+    with publisher(url, deltas="on") as trainer:
+        trainer.bind(state)
+        trainer.publish(0).wait()
+        llm = LLM(**arguments(url, folders))
+        for step in range(1, 17):  # Each replaces a sixteenth of the values.
+            for name, tensor in state.items():
+                tensor.view(-1)[step - 1 :: 16] = goal[name].view(-1)[step - 1 :: 16]
+            trainer.publish(step).wait()
+            if step == 8:
+                llm.sleep(level=2)
+                llm.wake_up()
+            assert mx_plugins.vllm.update(llm).bytes_read < nbytes / 4
+        assert sparse == [True] * 16
+        assert_serves(llm, folders, 16)
+        from_deltas = scores()
+        llm.sleep(level=2)
+        llm.wake_up()
+        mx_plugins.vllm.update(llm)  # From the prefetched copy, whole.
+        assert scores() == from_deltas
+
+
+def test_deltas_alone_turn_one_model_into_another_across_a_deep_sleep(ranks, url, folders, tmp_path):
+    ranks.run(1, take_deltas, url, folders, tmp_path / "fire")
+
+
 def update_on_each_rank(url, folders, fire):
     from vllm import LLM
 

@@ -36,6 +36,8 @@ class Batch:
     """Moves values from the buffer to the weights."""
     whole: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """Views of the buffer, for the engine's loader."""
+    plain: bool = False
+    """Its slices are the weights themselves."""
 
 
 class Batcher:
@@ -90,7 +92,7 @@ class Batcher:
         for group in _grouped(writes, lambda each: each.view.nbytes, limit):
             slices = [Slice(name, box.offset, view) for name, box, view in group]
             slices += [Slice(twins[name], box.offset, view) for name, box, view in group if name in twins]
-            yield Batch(self._portion(slices))
+            yield Batch(self._portion(slices), plain=True)
 
     def _reshaped(self, writes: Sequence[Write]) -> Iterator[Batch]:
         for group in _grouped(writes, lambda each: aligned(each.view.nbytes), self._limit):

@@ -84,3 +84,7 @@ class Model(ABC):
     @abstractmethod
     def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         """Give whole tensors, in host memory, to the engine's own loader. It may keep them."""
+
+    def keeps(self, view: torch.Tensor) -> bool:
+        """Whether a write's memory is left alone by serving and on the way into `reloading`. Any thread may ask."""
+        return False

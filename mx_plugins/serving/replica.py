@@ -11,6 +11,7 @@ from mx_plugins.errors import MxError, PullError
 from mx_plugins.layout.box import Shape
 from mx_plugins.layout.bulk import paused_gc
 from mx_plugins.serving.batches import Batch, Batcher
+from mx_plugins.serving.changes import ChangedValues
 from mx_plugins.serving.coverage import Contract
 from mx_plugins.serving.model import Model, Placement, Specs
 from mx_plugins.serving.server import Answer, Version
@@ -58,6 +59,8 @@ class Replica:
         self._batcher: Batcher
         self._job: Job[Received[_Prefetched]] | None = None
         self._prefetched: _Prefetched | None = None
+        self._changes: ChangedValues | None = None
+        """Of the version that was last prefetched, if its plain copies may be written sparsely."""
         self._traffic = Traffic()
         """Of the version that was last prefetched."""
         self._answer = Answer()
@@ -73,8 +76,15 @@ class Replica:
         self._batcher = Batcher(placement, self._settings.prefetch)
         self._device = placement.device
 
-    def prefetch(self, version: Version) -> None:
-        """Start to check and read a version, and return at once. The weights are not touched."""
+    def prefetch(self, version: Version, *, compare: bool = False) -> None:
+        """Start to check and read a version, and return at once. The weights are not written.
+
+        Args:
+            version: A READY one.
+            compare: If it comes as a delta, find what differs from the weights, so that `install` writes only that.
+                Call `stop_comparing` before anything else writes to them or unmaps them.
+        """
+        self.stop_comparing()
         if self._job is not None:
             self._job.cancel()
             self._job = None
@@ -82,10 +92,20 @@ class Replica:
         if self._prefetched and self._prefetched.version == version and not self._direct:
             self._answer = self._success(self._prefetched)
             return
-        self._job = self._receiver.fetch_job(self._request(version), lambda session: self._read(session, version))
+        changes = ChangedValues(self.model.keeps) if compare and not self._direct else None
+        self._changes = changes
+        self._job = self._receiver.fetch_job(
+            self._request(version), lambda session: self._read(session, version, changes)
+        )
         self._receiver.start(self._job)
 
-    def _read(self, session: Session, version: Version) -> _Prefetched:
+    def stop_comparing(self) -> None:
+        """The next `install` will write everything. On return, no other thread looks at the weights."""
+        if self._changes:
+            self._changes.abandon()
+        self._changes = None
+
+    def _read(self, session: Session, version: Version, changes: ChangedValues | None) -> _Prefetched:
         """On the reader's thread."""
         if self._device.type == "cuda":
             work_beside(self._device)
@@ -95,6 +115,9 @@ class Replica:
         with paused_gc():
             batches = self._batcher.batches(catalog.specs, catalog.ties)
         landings = session.prefetch_portions([batch.portion for batch in batches])
+        if changes and session.deltas.traffic.bytes_patched:
+            plain = [landing for batch, landing in zip(batches, landings, strict=True) if batch.plain]
+            changes.find([pair for landing in plain for pair in landing.pairs], self._device)
         return _Prefetched(version, batches, landings, skipped)
 
     def poll(self) -> Answer:
@@ -122,9 +145,11 @@ class Replica:
         if self._job is not None or prefetched is None or prefetched.version != version:
             return Answer.of(PullError(f"{version.version_id} has not been prefetched"))
         self.version = None
+        changes = self._changes
+        self._changes = None
         try:
             with paused_gc(), self.model.reloading():
-                self._write(prefetched)
+                self._write(prefetched, plain_written=changes is not None and changes.write())
             self._synchronize()
         except Exception as error:
             if not isinstance(error, MxError):
@@ -133,7 +158,7 @@ class Replica:
         self.version = version
         return self._success(prefetched, touched=True)
 
-    def _write(self, prefetched: _Prefetched) -> None:
+    def _write(self, prefetched: _Prefetched, *, plain_written: bool) -> None:
         batches = prefetched.batches
         for_loader = [number for number, batch in enumerate(batches) if batch.whole]
 
@@ -143,7 +168,8 @@ class Replica:
                 for name, tensor in batches[number].whole.items():
                     yield name, tensor.clone()
 
-        self._fill(prefetched, [number for number, batch in enumerate(batches) if not batch.whole])
+        left = [number for number, batch in enumerate(batches) if not (batch.plain and plain_written)]
+        self._fill(prefetched, [number for number in left if not batches[number].whole])
         if for_loader:
             self.model.load(whole_tensors())
 
@@ -180,5 +206,6 @@ class Replica:
         return Request(timeout, timeout, offer=Offer(version.version_id, version.run_id, version.step))
 
     def close(self) -> None:
+        self.stop_comparing()
         self._receiver.close()
         self._prefetched = None

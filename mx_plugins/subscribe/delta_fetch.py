@@ -20,6 +20,7 @@ from mx_plugins.subscribe.delta_plan import HeldFrame
 from mx_plugins.subscribe.ranks import Ranks, Timeouts, rank_name
 from mx_plugins.subscribe.traffic import Traffic
 from mx_plugins.subscribe.worker import Job
+from mx_plugins.transport.memory import reader_stream
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +86,8 @@ class DeltaFetch:
         """Patch each slot's frames. Returns the slots that still have to be read, whose memory may hold anything."""
         slots = [_Slot(index, shards[index], own) for index, own in frames.items()]
         with ExitStack() as stack:
-            for gpu in gpus:  # A server's own work is on the default stream. Copies to and from the host are awaited.
-                stack.enter_context(torch.cuda.stream(torch.cuda.Stream(gpu)))
+            for gpu in gpus:
+                stack.enter_context(reader_stream(gpu))
             stack.callback(lambda: [slot.call.cancel() for slot in slots if slot.call])
             return self._take_turns(deque(slots), base, deadline)
 

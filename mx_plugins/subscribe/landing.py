@@ -89,7 +89,8 @@ class Landing:
         self._ties = [tie for later, first in twins.items() for tie in self._ties_between(first, later, arrivals)]
         copies = zip(owners, self._destinations(wanted), arrivals, strict=True)
         pairs = [(view, values) for owner, view, values in copies if owner not in twins]
-        self._pairs = pairs
+        self.pairs = pairs
+        """What `install` copies: each part of a slice, and the values that have arrived for it."""
         self._copies = Copies(pairs) if self.gpus else SpreadCopies(pairs)
         self._synchronize()  # New scratch memory is zeroed on a stream, which the transport knows nothing of.
 
@@ -223,7 +224,7 @@ class Landing:
 
     def uninstall(self) -> None:
         """The reverse of `install`, for slices that need no cast."""
-        Copies((values, view) for view, values in self._pairs).run()
+        Copies((values, view) for view, values in self.pairs).run()
         self._synchronize()
 
     def _synchronize(self) -> None:

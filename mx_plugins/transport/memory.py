@@ -7,6 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -76,6 +77,17 @@ def work_beside(gpu: torch.device) -> None:
 
     torch.cuda.set_device(gpu)
     _cuda("cudaThreadExchangeStreamCaptureMode", runtime.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed)
+
+
+def reader_stream(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """For a reader's background work on a GPU, which must not queue among a model's. On a CPU it does nothing."""
+    return torch.cuda.stream(_stream_of(device)) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@cache
+def _stream_of(gpu: torch.device) -> torch.cuda.Stream:
+    """Always the same, since torch keeps freed memory for each stream apart."""
+    return torch.cuda.Stream(gpu)
 
 
 def _cuda(function: str, *args: object) -> list[Any]:

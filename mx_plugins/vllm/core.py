@@ -11,6 +11,8 @@ from mx_plugins.serving.server import Answer, State, Version
 from mx_plugins.vllm.worker import CALL
 
 NOT_WHOLE = "the weights are mixed, or were discarded by a sleep; call mx_plugins.vllm.update first"
+_LEAVE_WEIGHTS_ALONE = ("has_incomplete_weight_update", "flush_aux_output")
+"""What vLLM asks its workers at each readiness probe or pause. Any other call may write to the weights."""
 
 
 def attach(core: Any) -> None:
@@ -35,6 +37,7 @@ class Gate:
         """None while the weights are mixed, or discarded by a sleep."""
         self._pause = core.pause_scheduler
         self._resume = core.resume_scheduler
+        self._rpc = core.collective_rpc
         self._intercept()
         self._serve(msgspec.convert(self._workers("version")[0], Version))
 
@@ -61,11 +64,18 @@ class Gate:
 
         @wraps(sleep)
         def their_sleep(level: int = 1, *args: Any, **kwargs: Any) -> Future[Any] | None:
+            self._workers("stop_comparing")
             done = sleep(level, *args, **kwargs)
             if level >= 2:
                 self._version = None
                 self._ours = True
             return done
+
+        @wraps(self._rpc)
+        def their_rpc(method: Any, *args: Any, **kwargs: Any) -> Any:
+            if method not in _LEAVE_WEIGHTS_ALONE:
+                self._workers("stop_comparing")
+            return self._rpc(method, *args, **kwargs)
 
         @wraps(preprocess)
         def admit(request: Any) -> Any:
@@ -76,6 +86,7 @@ class Gate:
         core.pause_scheduler = their_pause
         core.resume_scheduler = their_resume
         core.sleep = their_sleep
+        core.collective_rpc = their_rpc
         core.preprocess_add_request = admit
 
     def call(self, action: str, argument: Any, following: bool) -> Any:
@@ -98,10 +109,12 @@ class Gate:
             return [msgspec.to_builtins(Answer(pending=True))] if asleep else self._install(argument)
         if action == "resume":
             return self._release()
+        if action == "prefetch" and not executor.is_sleeping:
+            return self._workers("prefetch_and_compare", argument)
         return self._workers(action, argument)
 
     def _workers(self, action: str, argument: Any = None) -> list[Any]:
-        return list(self._core.collective_rpc(CALL, args=(action, argument)))
+        return list(self._rpc(CALL, args=(action, argument)))
 
     def _hold(self, mode: str) -> bool | Future[bool]:
         if self._ours:

@@ -72,6 +72,8 @@ class VllmModel(Model):
         self._built = built
         self._written: dict[str, Home] = {}
         """By vLLM's names, each weight that the placement writes, and its memory when that was planned."""
+        self._cleared: set[int] = set()
+        """The addresses of the storage that each reload fills with zeros."""
         self._unproved: list[tuple[Weight, int]] | None = None
         """Set from `place` until the first load. vLLM's reload stays open for that long, since it plans only in one."""
 
@@ -95,6 +97,8 @@ class VllmModel(Model):
                 planned[f"{write.module}.{write.tensor}".lstrip(".")] += view.nbytes
         tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
         self._written = {name: (tensors[name], tensors[name].data) for name in planned}
+        cleared = [each for each in tensors.values() if getattr(each, "fill_on_reload", False)]
+        self._cleared = {each.untyped_storage().data_ptr() for each in cleared}
         self._unproved = [(each, planned[name] // each.tensor.itemsize) for name, each in weights.items()]
         placement.aliases = self._tied_head(plan, placement)
         return placement
@@ -201,6 +205,9 @@ class VllmModel(Model):
 
     def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         self._module.load_weights(tensors)  # type: ignore[operator]
+
+    def keeps(self, view: torch.Tensor) -> bool:
+        return view.untyped_storage().data_ptr() not in self._cleared
 
 
 def _return_home(weights: Iterable[Home]) -> None:

@@ -95,9 +95,11 @@ def call(worker: Any, action: str, argument: Any = None) -> Any:
         return msgspec.to_builtins(replica.version)
     if action == "poll":
         return msgspec.to_builtins(replica.poll())
+    if action == "stop_comparing":
+        return replica.stop_comparing()
     version = msgspec.convert(argument, Version)
-    if action == "prefetch":
-        return replica.prefetch(version)
+    if action in ("prefetch", "prefetch_and_compare"):
+        return replica.prefetch(version, compare=action == "prefetch_and_compare")
     answer = replica.install(version)
     if not answer.fault:
         try:
