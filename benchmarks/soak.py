@@ -34,11 +34,15 @@ def usage(_):
     return process.memory_full_info().uss / 2**20, process.num_threads(), process.num_fds()
 
 
+def deltas_taken(reader):
+    return reader.deltas
+
+
 def address(server):
     return server.server.address
 
 
-def soak(versions, between_faults, seed, most_seconds):
+def soak(versions, between_faults, seed, most_seconds, deltas=False):
     """Returns the pulls checked, the readers' and the trainer's faults, and what each lasting process uses."""
     rng, end = random.Random(seed), time.monotonic() + most_seconds
     with ExitStack() as stack:
@@ -47,12 +51,13 @@ def soak(versions, between_faults, seed, most_seconds):
         url = server.apply(address)
 
         def reader():
-            remote = stack.enter_context(Remote(Reader, "soak", url, READER_TIMEOUT))
+            remote = stack.enter_context(Remote(Reader, "soak", url, READER_TIMEOUT, deltas))
             remote.follow()
             return remote
 
         def trainer(run):
             store, step, settings = f"{folder}/{run}", rng.randrange(1000), {"model_name": "soak", "server_url": url}
+            settings["deltas"] = "on" if deltas else "auto"
             return [stack.enter_context(Remote(Trainer, rank, 2, store, step, settings)) for rank in range(2)]
 
         ranks, readers = trainer(0), [reader() for _ in range(4)]
@@ -100,13 +105,20 @@ def soak(versions, between_faults, seed, most_seconds):
             call.result()
         step = ranks[0].at()
         pulls += readers[0].reach(step)[1] + sum(each.progress() for each in readers[1:])
+        assert (readers[0].apply(deltas_taken) > readers[0].progress() / 4) == deltas, "deltas were not used as set"
         return pulls, faults, kills, {name: (warm[name], last[name]) for name in last}
 
 
 def report(versions=10_000):
+    for deltas in (False, True):
+        report_one(versions // 4 if deltas else versions, deltas)
+
+
+def report_one(versions, deltas):
     start = time.monotonic()
-    pulls, faults, kills, usages = soak(versions, 100, 0, 1800)
-    print(f"\nSoak: {versions} versions and {pulls} exact pulls in {time.monotonic() - start:.0f} s")
+    pulls, faults, kills, usages = soak(versions, 100, 0, 1800, deltas)
+    title = "Soak with deltas" if deltas else "Soak"
+    print(f"\n{title}: {versions} versions and {pulls} exact pulls in {time.monotonic() - start:.0f} s")
     print(f"{faults} readers killed or frozen, {kills} trainers killed\n")
     print("| Process | MiB | Threads | Descriptors |\n|---|---|---|---|")
     for name, (warm, last) in usages.items():

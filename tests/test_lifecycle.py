@@ -1,18 +1,26 @@
 """Any interleaving of publishes, leases, expiry, lost answers and restarts, against the embedded server's rules."""
 
+import random
+import time
 from collections import deque
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
+import torch
+from delta_runs import Run, blank, raw, same_bits
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from support import leased, publisher
 
+from mx_plugins import PublishError, Subscriber
 from mx_plugins.protocol import control, runs, server
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.rpc import CONTROL, Code, RpcError
 from mx_plugins.protocol.timing import Deadline
+from mx_plugins.publish import delta_encoder, delta_layout
 from mx_plugins.publish.coordinator import Coordinator
 from mx_plugins.publish.keeper import Keeper
 from mx_plugins.publish.leader import Busy, Leader
@@ -257,3 +265,46 @@ def is_ready(entry):
 
 TestLifecycle = Machine.TestCase
 TestLifecycle.settings = settings(max_examples=300, stateful_step_count=50)
+
+
+@pytest.mark.parametrize("buffers", [1, 2])
+def test_deltas_give_the_trainers_weights_after_any_history(url, monkeypatch, buffers):
+    """A seeded walk with the real threads, beside an encoder that dawdles, so that snapshots change under it."""
+    chance = random.Random(buffers)
+    pauses = random.Random(0)
+    catch_up = delta_encoder.catch_up
+    monkeypatch.setattr(delta_layout, "HOST_CHUNK_BYTES", 1)
+    monkeypatch.setattr(delta_encoder, "catch_up", lambda *args: time.sleep(pauses.random() / 200) or catch_up(*args))
+    with ExitStack() as stack, ExitStack() as lease:
+
+        def start():
+            state = {"a": torch.randn(300, 70), "b": torch.randn(9999).bfloat16(), "c": torch.zeros(777).byte()}
+            return Run(stack.enter_context(publisher(url, deltas="on", buffers=buffers)), state)
+
+        run = start()
+        readers = [(stack.enter_context(Subscriber("m", url)), blank(run.state), direct) for direct in (False, True)]
+        events = {"step": 40, "pull": 40, "dense": 2, "nan": 3, "tamper": 4, "lease": 4 * (buffers > 1), "restart": 1}
+        deltas = 0
+        for event in chance.choices(list(events), list(events.values()), k=150):
+            reader, target, direct = chance.choice(readers)
+            if event in ("step", "dense"):
+                run.train(0.01 if event == "step" else 1.0)
+            elif event == "pull":
+                deltas += reader.pull(into=target, direct=direct).bytes_saved > 0
+                assert same_bits(target, run.state)
+            elif event == "nan":
+                good = run.state["a"].clone()
+                run.state["a"][0, 0] = torch.nan
+                with pytest.raises(PublishError, match="NaN"):
+                    run.trainer.publish(run.step + 1).wait()
+                run.state["a"].copy_(good)
+            elif event == "tamper":
+                raw(target[chance.choice("abc")])[chance.randrange(777)] ^= 1
+            else:
+                lease.close()
+                if event == "lease":
+                    lease.enter_context(leased(url, run.last.version_id))
+                else:
+                    run.trainer.close()
+                    run = start()
+    assert deltas > 20

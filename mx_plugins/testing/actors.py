@@ -20,12 +20,15 @@ from mx_plugins.publish.schedule import Schedule
 from mx_plugins.transport.nixl import Nixl
 
 
-def weights_at(step: float) -> dict[str, torch.Tensor]:
-    return {f"w{index}": torch.arange(100_000.0).remainder(251).add(step + index) for index in range(4)}
+def weights_at(step: float, sparse: bool = False) -> dict[str, torch.Tensor]:
+    """With `sparse`, a step changes only one value in 100, as deltas need."""
+    places = torch.arange(100_000.0)
+    last_changed = step - (step - places).remainder(100) if sparse else step
+    return {f"w{index}": places.remainder(251).add(last_changed + index) for index in range(4)}
 
 
-def holds(tensors: Mapping[str, torch.Tensor], step: int) -> bool:
-    return all(torch.equal(tensors[name], expected) for name, expected in weights_at(step).items())
+def holds(tensors: Mapping[str, torch.Tensor], step: int, sparse: bool = False) -> bool:
+    return all(torch.equal(tensors[name], expected) for name, expected in weights_at(step, sparse).items())
 
 
 class Actor:
@@ -52,7 +55,8 @@ class Trainer(Actor):
     def __init__(self, rank: int, ranks: int, store: str, step: int, settings: dict[str, Any]) -> None:
         super().__init__()
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-        self.state, self.step = weights_at(step), step
+        self._sparse = settings.get("deltas") == "on"
+        self.state, self.step = weights_at(step, self._sparse), step
         self.schedule = Schedule(PublishConfig(**settings))
         self.schedule.start(lambda: bind_plain(self.state, self.schedule.config, (), ()), step)
 
@@ -61,7 +65,7 @@ class Trainer(Actor):
         seconds = []
         for self.step in range(self.step + 1, self.step + steps + 1):  # noqa: B020
             time.sleep(pause)
-            for name, values in weights_at(math.nan if poisoned else self.step).items():
+            for name, values in weights_at(math.nan if poisoned else self.step, self._sparse).items():
                 self.state[name].copy_(values)
             start = time.monotonic()
             self.schedule.after_step(self.step)
@@ -78,18 +82,23 @@ class Trainer(Actor):
 class Reader(Actor):
     """Checks every byte that it pulls, and that a failed pull has changed none."""
 
-    def __init__(self, model_name: str, server_url: str, timeout: float = 20.0) -> None:
+    def __init__(self, model_name: str, server_url: str, timeout: float = 20.0, sparse: bool = False) -> None:
         super().__init__()
+        self._sparse = sparse
+        self.deltas = 0
         self.subscriber = Subscriber(model_name, server_url, timeout=timeout)
-        self.target, self.step = weights_at(-1), -1
+        self.target, self.step = weights_at(-1, sparse), -1
         self.pulls = 0
         self._last: tuple[str | None, int] | None = None
         self._failure: BaseException | None = None
 
     def _check(self, weights: Weights) -> None:
-        assert weights.step is not None and holds(self.target, weights.step), f"{weights.version_id} is torn"
+        assert weights.step is not None and holds(self.target, weights.step, self._sparse), (
+            f"{weights.version_id} is torn"
+        )
         self.step, self._last = weights.step, (weights.run_id, weights.step)
         self.pulls += 1
+        self.deltas += weights.changed_share is not None
 
     def pull(self, *, signal: tuple[int, int] | None = None, **options: Any) -> Weights:
         """`signal` is a process id and the signal that it gets once the version is leased and the read begins."""
@@ -105,7 +114,7 @@ class Reader(Actor):
             with patch.object(Nixl, "read", interrupted):
                 weights = self.subscriber.pull(into=self.target, **options)
         except Exception:
-            assert holds(self.target, self.step), "a failed pull changed the target"
+            assert holds(self.target, self.step, self._sparse), "a failed pull changed the target"
             raise
         self._check(weights)
         return Weights({}, *list(vars(weights).values())[1:])
