@@ -62,7 +62,7 @@ def report(small):
             tempfile.TemporaryDirectory() as folder,
             RankLauncher(f"mx_plugins.testing.{engine}.recipe") as launcher,
         ):
-            changes = {"train.global_batch_size": 2} if engine == "megatron" else {}
+            changes = {"train.global_batch_size": 2, "optimizer.min_lr": 0.0} if engine == "megatron" else {}
             settings = {"server_url": server.address}
             job = TinyJob(pretrained=model, steps=2 * rounds, learning_rate=1e-5, changes=changes, mx=settings)
             job.write(Path(folder))

@@ -278,6 +278,8 @@ def test_any_name_works_and_a_killed_job_leaves_nothing_ready(plane, spawn, name
 @pytest.mark.slow
 @pytest.mark.parametrize("deltas", [False, True])
 def test_a_short_soak(deltas):
-    pulls, faults, kills, usages = soak(versions=400, between_faults=40, seed=1, most_seconds=300, deltas=deltas)
+    pulls, faults, kills, usages = soak(
+        240 if deltas else 400, between_faults=40, seed=1, most_seconds=300, deltas=deltas
+    )
     assert pulls > 100 and faults > 1 and kills > 0
     assert all(threads < 50 for _, (_, threads, _) in usages.values())

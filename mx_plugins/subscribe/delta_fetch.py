@@ -50,6 +50,10 @@ class _Slot:
     call: Call | None = None
     traffic: Traffic = Traffic()  # noqa: RUF009
 
+    def cancel(self) -> None:
+        if self.call:
+            self.call.cancel()
+
 
 class DeltaFetch:
     """One attempt. Whatever goes wrong with a slot only leaves it to be read in full.
@@ -88,7 +92,8 @@ class DeltaFetch:
         with ExitStack() as stack:
             for gpu in gpus:
                 stack.enter_context(reader_stream(gpu))
-            stack.callback(lambda: [slot.call.cancel() for slot in slots if slot.call])
+            for slot in slots:
+                stack.callback(slot.cancel)
             return self._take_turns(deque(slots), base, deadline)
 
     def _take_turns(self, waiting: deque[_Slot], base: Base, deadline: Deadline) -> set[int]:
@@ -108,8 +113,7 @@ class DeltaFetch:
                 self._receive(slot, base, deadline)
             except (DeltaError, RpcError) as error:
                 logger.debug("Reading %s in full from %s: %s", slot.shard.version_id, rank_name(slot.shard), error)
-                if slot.call:
-                    slot.call.cancel()
+                slot.cancel()
                 self.traffic = self.traffic.plus(Traffic(bytes_read=slot.traffic.bytes_read))
                 failed.add(slot.index)
                 continue

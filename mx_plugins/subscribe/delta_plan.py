@@ -35,7 +35,7 @@ def held_frames(groups: Sequence[SpanGroup], tables: Sequence[SlotTable]) -> dic
 
     Like a transfer, they refer to the reader's memory by address, so they must not outlive the landing.
     """
-    frames = defaultdict(list)
+    frames: dict[int, list[HeldFrame]] = defaultdict(list)
     for group in groups:
         frames[group.slot] += _frames_of(group, tables[group.slot])
     for slot, own in frames.items():
