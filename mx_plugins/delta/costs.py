@@ -4,11 +4,11 @@ MOST_CHANGED = 0.25
 """No delta is made of a step that changes a larger share of the words."""
 _FEWEST_CHANGED = 0.002
 """Hardly any step changes less, so a reader that would gain only below this gains nothing."""
-_SCAN_SECONDS = 0.35e-9
+_SCAN_SECONDS = 0.33e-9
 """To compare it and to hash it twice."""
-_CHANGE_SECONDS = 15e-9
+_CHANGE_SECONDS = 8e-9
 """More, if every word changes."""
-_MARGIN = 1.5
+_MARGIN = 1.3
 
 
 def paying_share(seconds_per_byte: float) -> float:
