@@ -149,8 +149,8 @@ class Publisher:
         attempt = self.attempt(request)
         if attempt.earlier_failure:
             logger.warning("%s", attempt.earlier_failure)
-        if error := attempt.error or attempt.lag_error:
-            raise error
+        if failure := attempt.error or attempt.lag_error:
+            raise failure
         return attempt.publication or Publication(request.step)
 
     def close(self) -> None:
