@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from mx_plugins.publish.orchestrator import Orchestrator
     from mx_plugins.publish.publication import Publication
     from mx_plugins.publish.publisher import Publisher
-    from mx_plugins.serving.sync import VllmSync
+    from mx_plugins.serving.routes import ServerError
+    from mx_plugins.serving.sglang import SglangError
+    from mx_plugins.serving.sync import Sync, VllmSync
     from mx_plugins.serving.vllm import VllmError
     from mx_plugins.subscribe.subscriber import Prefetch, Subscriber, Weights
     from mx_plugins.subscribe.targets import Slice
@@ -37,8 +39,11 @@ __all__ = [
     "PullError",
     "ReadError",
     "RpcError",
+    "ServerError",
+    "SglangError",
     "Slice",
     "Subscriber",
+    "Sync",
     "Transport",
     "VllmError",
     "VllmSync",
@@ -57,7 +62,9 @@ _HOMES = {
     "publish.publisher": ["Publisher"],
     "subscribe.subscriber": ["Prefetch", "Subscriber", "Weights"],
     "subscribe.targets": ["Slice"],
-    "serving.sync": ["VllmSync"],
+    "serving.routes": ["ServerError"],
+    "serving.sglang": ["SglangError"],
+    "serving.sync": ["Sync", "VllmSync"],
     "serving.vllm": ["VllmError"],
     "transport.base": ["Batch", "ReadError", "Transport"],
 }

@@ -18,6 +18,14 @@ VLLM_RELEASE = "0.36"
 """The only one that the plugin runs in. It rests on vLLM's load plans, which are internal."""
 VLLM_LOAD_FORMAT = "mx_plugins"
 
+SGLANG_RELEASE = "1.0.1"
+"""The only one that the plugin runs in. It rests on the scheduler's internals."""
+SGLANG_HANDLER = "mx_plugins"
+
+
+def is_supported_sglang(release: str) -> bool:
+    return release.partition("+")[0].partition(".post")[0] == SGLANG_RELEASE
+
 
 def installed_version(package: str) -> str | None:
     return next((found.version for found in distributions(name=package)), None)

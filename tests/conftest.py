@@ -127,3 +127,12 @@ def network():
         pytest.skip("needs root and iproute2, to make network namespaces")
     with closing(network):
         yield network
+
+
+@pytest.fixture(scope="session")
+def forker():
+    """Starts SGLang servers. `sync` gets their admin key."""
+    from sglang_server import KEY, Forker
+
+    with closing(Forker()) as forker, patch.dict(os.environ, SGLANG_ADMIN_API_KEY=KEY):
+        yield forker

@@ -32,6 +32,12 @@ class Weight(NamedTuple):
     """How many of its elements. The others are padding, which must be zero."""
 
 
+def fused_label(model: torch.nn.Module, name: str) -> str:
+    """A weight's name, with the checkpoint's names for its parts if it joins several."""
+    parts = (getattr(model, "packed_modules_mapping", None) or {}).get(name.rpartition(".")[0].rpartition(".")[2])
+    return f"{name}, which joins {' and '.join(parts)}" if parts else name
+
+
 def mark_unfilled(weights: Iterable[Weight]) -> None:
     """Overwrite float weights, so that `prove_filled` can see what a loader that does more than copy has written."""
     for weight in weights:
@@ -75,7 +81,7 @@ def _float_bits(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def reach(placement: Placement, specs: Specs) -> dict[str, Shape]:
     """For each name that a worker reads, how far it reads along each dimension."""
-    ends = {name: specs[name].shape for name in placement.whole}
+    ends = {name: placement.whole_reach.get(name, specs[name].shape) for name in placement.whole}
     for each in placement.boxes:
         _extend(ends, each.name, tuple(map(add, *each.box)))
     return ends
@@ -94,6 +100,29 @@ def head_of(name: str) -> str | None:
         if part != "lm_head" and _HEAD_WORDS.intersection(re.split(r"[^a-z]+", part.lower())):
             return ".".join(parts[:depth])
     return None
+
+
+def refuse_unread(specs: Specs, placement: Placement, reaches: Sequence[Mapping[str, Shape]]) -> None:
+    """For an engine that skips any name it does not know: raise `LayoutError` if the version is another model's.
+
+    An extra head may go unread, and so may a whole sub-model with layers of its own, such as a vision tower.
+    """
+    read = {name for each in reaches for name in each} | set(placement.aliases)
+    known = {module for name in read for module in _modules_of(name)}
+    unread = [name for name, spec in specs.items() if spec.nbytes and name not in read and not head_of(name)]
+    outermost = {name: next((each for each in _modules_of(name) if each not in known), name) for name in unread}
+    sub_models = {module for name, module in outermost.items() if _is_in_a_layer(name) and not _is_in_a_layer(module)}
+    refuse(extra=sorted(name for name in unread if outermost[name] not in sub_models))
+
+
+def _modules_of(name: str) -> list[str]:
+    """From the outermost in."""
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(1, len(parts))]
+
+
+def _is_in_a_layer(name: str) -> bool:
+    return any(part.isdigit() for part in name.split("."))
 
 
 class Contract:

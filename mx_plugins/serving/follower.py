@@ -1,4 +1,4 @@
-"""One stock server's update loop, on a thread where no signal handler can cut an update short."""
+"""One remote server's update loop, on a thread where no signal handler can cut an update short."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from mx_plugins.errors import ConfigError, MxError, WaitTimeout, describe
 from mx_plugins.protocol.timing import Deadline
+from mx_plugins.serving.remote import RemoteServer
 from mx_plugins.serving.server import Version
 from mx_plugins.serving.settings import ServerSettings
-from mx_plugins.serving.stock_server import Reconnecting, StockServer
+from mx_plugins.serving.stock_server import Reconnecting
+from mx_plugins.serving.turns import Turns
 from mx_plugins.serving.updater import MEND_ATTEMPTS, Updater
-from mx_plugins.serving.vllm import VllmError
 from mx_plugins.subscribe.worker import Cancelled, Job, Worker
 
 T = TypeVar("T")
@@ -25,11 +26,11 @@ _RECONNECT_SECONDS = 150.0
 class ServerFollower:
     """Runs one server's `Updater`. The methods that take a job are work for `worker`."""
 
-    def __init__(self, server: StockServer, settings: ServerSettings) -> None:
+    def __init__(self, server: RemoteServer, settings: ServerSettings, turns: Turns) -> None:
         self.url = server.url
         self._server = server
         self._timeout = settings.timeout
-        self._updater = Updater(server, settings, counted=True)
+        self._updater = Updater(server, settings, counted=True, turns=turns)
         self.worker = Worker("mx-sync", self._finish, exit_seconds=2 * settings.timeout)
 
     @property
@@ -43,7 +44,7 @@ class ServerFollower:
         error = self._updater.error
         if error is None or (isinstance(error, MxError) and type(error) is not MxError):
             return error
-        return VllmError(describe(error))
+        return self._server.error_type(describe(error))
 
     def get_ready(self, job: Job[Any], min_step: int | None) -> bool:
         """Wait for a version, and return whether the server can take it. Raises if it is set up wrongly."""
@@ -80,7 +81,7 @@ class ServerFollower:
     def _check(self, job: Job[Any], min_step: int | None, wait: float) -> Exception | None:
         """Returns why the server cannot take the newest version, if that may change."""
         version: Version = self._await_version(job, wait, lambda: self._updater.newest(min_step, _LOOK_SECONDS))
-        job.begin_wait(f"the vLLM server at {self.url} to answer")
+        job.begin_wait(f"the server at {self.url} to answer")
         try:
             self._updater.check(version)
         except Exception as error:
@@ -97,7 +98,7 @@ class ServerFollower:
     def _await_version(self, job: Job[Any], seconds: float, look: Callable[[], T]) -> T:
         """Call `look` until it raises no `WaitTimeout`."""
         deadline = Deadline(seconds)
-        job.begin_wait(f"the vLLM server at {self.url} to take a version")
+        job.begin_wait(f"the server at {self.url} to take a version")
         while True:
             job.check()
             try:

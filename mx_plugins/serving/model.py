@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from mx_plugins.layout.box import Box
+from mx_plugins.layout.box import Box, Shape
 from mx_plugins.subscribe.catalog import TensorSpec
 
 Specs = Mapping[str, TensorSpec]
@@ -57,6 +57,8 @@ class Placement:
     """Set if anything is quantised."""
     whole: list[str] = field(default_factory=list)
     """Names whose loader does more than copy. They go to `Model.load`, whole."""
+    whole_reach: dict[str, Shape] = field(default_factory=dict)
+    """How far the loader reads some of those, along each dimension, where that is known."""
     aliases: dict[str, str] = field(default_factory=dict)
     """Names that share another's weight here, such as a tied head. A version may have them, if the two are equal."""
 

@@ -84,14 +84,17 @@ class Replica:
             compare: If it comes as a delta, find what differs from the weights, so that `install` writes only that.
                 Call `stop_comparing` before anything else writes to them or unmaps them.
         """
+        prefetched = self._prefetched
+        if prefetched and prefetched.version == version and self._job is None and not self._direct:
+            if not compare:
+                self.stop_comparing()
+            self._answer = self._success(prefetched)
+            return
         self.stop_comparing()
         if self._job is not None:
             self._job.cancel()
             self._job = None
             self._prefetched = None  # That read may have overwritten it.
-        if self._prefetched and self._prefetched.version == version and not self._direct:
-            self._answer = self._success(self._prefetched)
-            return
         changes = ChangedValues(self.model.keeps) if compare and not self._direct else None
         self._changes = changes
         self._job = self._receiver.fetch_job(

@@ -9,6 +9,7 @@ from mx_plugins.config import clean_model_name
 from mx_plugins.errors import ConfigError, suggestion
 from mx_plugins.protocol.address import server_address
 
+PauseMode = Literal["wait", "abort", "keep"]
 PrefetchPlace = Literal["host", "device", "off"]
 
 
@@ -28,6 +29,11 @@ class ServerSettings:
     """Whether the server installs each new version by itself, and counts for the trainer's `max_lag_steps`."""
     timeout: Timeout = 300.0
     """Seconds for reading one version."""
+
+    @property
+    def source(self) -> tuple[str, str | None]:
+        """Whose weights these are."""
+        return self.model_name, self.server_url
 
     @classmethod
     def parse(cls, given: Mapping[str, object], served_name: str) -> Self:

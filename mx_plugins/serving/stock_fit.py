@@ -6,77 +6,23 @@ may be on another host. So each check uses whichever source answers.
 
 import re
 import socket
-import threading
-from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from mx_plugins.errors import ConfigError, LayoutError
-from mx_plugins.protocol import manifest
 from mx_plugins.protocol.address import is_loopback, join_address, local_host
-from mx_plugins.protocol.control import CALL_TIMEOUT
 from mx_plugins.protocol.timing import Deadline
-from mx_plugins.serving.model import Specs
-from mx_plugins.serving.server import Version
-from mx_plugins.serving.settings import ServerSettings
+from mx_plugins.serving.contents import Contents
+from mx_plugins.serving.routes import Routes
 from mx_plugins.serving.stock_model import ExpectedTensors, check_against_outline, find_checkpoint
-from mx_plugins.serving.vllm import Refused, Routes
-from mx_plugins.subscribe.receiver import Receiver, Request
-from mx_plugins.subscribe.run_client import Offer
-from mx_plugins.subscribe.session import Session
+from mx_plugins.serving.vllm import Refused
 
 NEEDS_BACKEND = """it must be started with --weight-transfer-config '{"backend": "modelexpress"}'"""
 _STORED_FORMATS = re.compile(
     r"awq|gptq|compressed.?tensors|modelopt|quark|wna16|fbgemm|gpt.?oss|deepseek|^Fp8(Linear|MoE)Method", re.I
 )
 """Among the names of vLLM's quantisation methods, and of their classes."""
-
-
-@dataclass(frozen=True)
-class Contents:
-    """What each version of a run holds, and where."""
-
-    run_id: str
-    specs: Specs
-    transport: str
-    memory: str | None
-
-    @property
-    def dtype(self) -> str:
-        """Of most of its bytes."""
-        sizes = Counter[str]()
-        for spec in self.specs.values():
-            sizes[str(spec.dtype)] += spec.nbytes
-        return sizes.most_common(1)[0][0].removeprefix("torch.")
-
-
-class RunContents:
-    """Fetches a run's `Contents` once, for any number of threads."""
-
-    def __init__(self, settings: ServerSettings) -> None:
-        self._receiver = Receiver(settings.model_name, settings.server_url, settings.timeout)
-        self._timeout = settings.timeout
-        self._lock = threading.Lock()
-        self._last: Contents | None = None
-
-    def of(self, version: Version) -> Contents:
-        def read(session: Session) -> Contents:
-            specs = session.catalog().specs
-            shard = min(session.shards, key=lambda shard: shard.total_bytes)
-            data = manifest.download(shard, CALL_TIMEOUT)
-            header = manifest.decode(data, shard.manifest_digest, shard.manifest_endpoint)
-            return Contents(version.run_id, specs, header.transport, header.memory)
-
-        with self._lock:
-            if self._last is None or self._last.run_id != version.run_id:
-                offer = Offer(version.version_id, version.run_id, version.step)
-                self._last = self._receiver.peek(Request(self._timeout, self._timeout, offer=offer), read)
-            return self._last
-
-    def close(self) -> None:
-        self._receiver.close()
 
 
 class StockFit:

@@ -7,7 +7,6 @@ down. This class tells those answers from real ones.
 import logging
 import re
 from contextlib import suppress
-from typing import Literal
 
 from mx_plugins.errors import ConfigError, LayoutError, MxError, PullError
 from mx_plugins.protocol.address import server_address
@@ -15,15 +14,15 @@ from mx_plugins.protocol.control import CALL_TIMEOUT
 from mx_plugins.protocol.manifest import digest
 from mx_plugins.protocol.rpc import MODELEXPRESS_RELEASE
 from mx_plugins.protocol.timing import Deadline
+from mx_plugins.serving.contents import RunContents
+from mx_plugins.serving.remote import RemoteServer
 from mx_plugins.serving.roll_call import RollCall
-from mx_plugins.serving.server import Answer, Server, State, Version
-from mx_plugins.serving.settings import ServerSettings
-from mx_plugins.serving.stock_fit import NEEDS_BACKEND, RunContents, StockFit
-from mx_plugins.serving.vllm import Refused, Routes, VllmError
+from mx_plugins.serving.server import Answer, State, Version
+from mx_plugins.serving.settings import PauseMode, ServerSettings
+from mx_plugins.serving.stock_fit import NEEDS_BACKEND, StockFit
+from mx_plugins.serving.vllm import Refused, VllmError, VllmRoutes
 
 logger = logging.getLogger(__name__)
-
-PauseMode = Literal["wait", "abort", "keep"]
 
 _READER_TIMES = {"registration_ttl_seconds": 6, "lease_ttl_seconds": 60, "rpc_timeout_seconds": 10}
 """A reader registers again after a third of its TTL. By default a restarted control plane waits 30 s for that."""
@@ -45,7 +44,7 @@ class Reconnecting(PullError):
     """Some of the server's workers have yet to find the control plane."""
 
 
-class StockServer(Server):
+class StockServer(RemoteServer):
     """`prefetch` makes every check that needs no pause, and `install` is vLLM's own update.
 
     Args:
@@ -55,15 +54,13 @@ class StockServer(Server):
         contents: Shared among the servers of one model.
     """
 
-    remote = True
+    error_type = VllmError
 
     def __init__(self, url: str, settings: ServerSettings, pause_mode: PauseMode, contents: RunContents) -> None:
         self.url = url
         self.name = f"vllm {url}"
-        self.leaves_sleepers = True
-        """False while a caller, who may have woken the weights alone, says when to update."""
         self._address = server_address(settings.server_url)
-        self._routes = Routes(url)
+        self._routes = VllmRoutes(url)
         self._timeout = settings.timeout
         self._pause_mode = pause_mode
         self._contents = contents
@@ -88,7 +85,6 @@ class StockServer(Server):
 
     @property
     def version(self) -> Version | None:
-        """What every worker holds, unless that is unknown or the server is down."""
         return self._version if self._answers else None
 
     def state(self) -> State:

@@ -12,8 +12,9 @@ from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.address import server_address
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, Control
 from mx_plugins.protocol.timing import Deadline, Heartbeat
-from mx_plugins.serving.server import Answer, Server, Version, raise_faults
+from mx_plugins.serving.server import Answer, Server, State, Version, raise_faults
 from mx_plugins.serving.settings import ServerSettings
+from mx_plugins.serving.turns import Turns
 from mx_plugins.subscribe.run_client import Offer, RunClient
 from mx_plugins.subscribe.traffic import Traffic
 from mx_plugins.subscribe.worker import Cancelled, Job, Worker
@@ -59,9 +60,10 @@ class Updater:
         server: The engine's hooks.
         settings: The server's.
         counted: Whether it counts for the trainer's `max_lag_steps`.
+        turns: Shared among servers that may not all pause at once.
     """
 
-    def __init__(self, server: Server, settings: ServerSettings, *, counted: bool) -> None:
+    def __init__(self, server: Server, settings: ServerSettings, *, counted: bool, turns: Turns | None = None) -> None:
         self.mixed = False
         """A swap has failed halfway, and the server stays paused until one succeeds."""
         self.error: Exception | None = None
@@ -70,6 +72,8 @@ class Updater:
         self._log_prefix = f"{server.name}: " if server.remote else ""
         self._server = server
         self._settings = settings
+        self._turns = turns or Turns()
+        self._told_to_stop: Callable[[], bool] = lambda: False
         self._counted = counted and server.reports
         self._control = Control(server_address(settings.server_url), settings.model_name, pb.GENERATOR, server.name)
         self._run = RunClient(self._control)
@@ -112,7 +116,7 @@ class Updater:
 
         self._run.following = self._counted
         while True:
-            state = self._server.state()
+            state = self._state()
             if state.asleep:
                 raise _Asleep
             version = self._server.choose(pick)
@@ -136,7 +140,7 @@ class Updater:
     def check(self, version: Version) -> None:
         """Raise what `update` would raise before its pause."""
         try:
-            state = self._server.state()
+            state = self._state()
             if state.version != version and not state.asleep:
                 self._prefetch(version)
         finally:
@@ -155,7 +159,8 @@ class Updater:
     def follow(self, stop: Callable[[], bool] = lambda: False) -> None:
         """Install each new version of each run, through every failure, until this is closed or `stop` returns true."""
         failures = 0
-        while not (self._worker.stopping or stop()):
+        self._told_to_stop = stop
+        while not self._is_stopping():
             try:
                 if failures:
                     self._sleep(min(0.025 * 2 ** min(failures, 6), 1.0))
@@ -164,13 +169,24 @@ class Updater:
             except _Asleep:
                 pass
             except Exception as error:
-                if self._worker.stopping:
-                    return
+                if self._is_stopping():
+                    break
                 failures += 1
                 self.note_failure(error)
+        self._told_to_stop = lambda: False
+
+    def _is_stopping(self) -> bool:
+        return self._worker.stopping or self._told_to_stop()
+
+    def _state(self) -> State:
+        try:
+            return self._server.state()
+        except MxError:
+            self._turns.give_back(self._server.name)  # One that is down is not paused.
+            raise
 
     def _follow_once(self) -> None:
-        state = self._server.state()
+        state = self._state()
         if state.asleep:
             self._run.stop_following()  # It cannot catch up, so it must not hold the trainer back.
             self._sleep(_ASLEEP_SECONDS)
@@ -270,6 +286,16 @@ class Updater:
 
     def _swap(self, version: Version) -> tuple[Version, float, Traffic]:
         """Returns what was installed, the seconds from asking for the pause until it ended, and what was read."""
+        self._turns.take(self._server.name, self._is_stopping)
+        try:
+            return self._swap_in_turn(version)
+        finally:
+            if self.mixed:
+                self._turns.keep(self._server.name)
+            else:
+                self._turns.give_back(self._server.name)
+
+    def _swap_in_turn(self, version: Version) -> tuple[Version, float, Traffic]:
         started = time.perf_counter()
         mixed = self.mixed
         try:

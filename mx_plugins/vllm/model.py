@@ -19,7 +19,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from mx_plugins.errors import ConfigError, LayoutError, describe
 from mx_plugins.layout.box import Box
 from mx_plugins.serving import fp8
-from mx_plugins.serving.coverage import Weight, head_of, mark_unfilled, prove_filled
+from mx_plugins.serving.coverage import Weight, fused_label, head_of, mark_unfilled, prove_filled
 from mx_plugins.serving.model import BlockFormat, Model, Placement, Specs, TensorSpec, Write
 from mx_plugins.vllm.config import FP8_HINT
 
@@ -85,7 +85,8 @@ class VllmModel(Model):
             # The others are made from these after loading.
             stored = [each for each in stored_parameters(self._module) if hasattr(each[2], "_ckpt")]
             weights = {
-                name: Weight(self._label(name), each, _needed(name, owner, each)) for name, owner, each in stored
+                name: Weight(fused_label(self._module, name), each, _needed(name, owner, each))
+                for name, owner, each in stored
             }
             mark_unfilled(weights.values())
             specs = self._without_extra_heads({name: spec for name, spec in sorted(specs.items()) if spec.nbytes})
@@ -181,11 +182,6 @@ class VllmModel(Model):
             if entry.writes and entry.writes[0].module in tables[:1]:
                 return {"lm_head.weight": name}
         return {}
-
-    def _label(self, name: str) -> str:
-        """With the checkpoint's names for the parts of a fused weight."""
-        parts = getattr(self._module, "packed_modules_mapping", {}).get(name.rpartition(".")[0].rpartition(".")[2])
-        return f"{name}, which joins {' and '.join(parts)}" if parts else name
 
     @contextmanager
     def reloading(self) -> Iterator[None]:

@@ -1,0 +1,16 @@
+"""In place of SGLang's compiled kernels, which it imports even where it falls back to torch."""
+
+import sys
+
+__path__ = []
+sys.modules[f"{__name__}.mamba"] = sys.modules[__name__]
+
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def kernel(*args, **kwargs):
+        raise NotImplementedError(f"{name} needs SGLang's compiled kernels")
+
+    return kernel

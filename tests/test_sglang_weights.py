@@ -1,0 +1,54 @@
+"""After an update, each SGLang worker holds what SGLang's own load gives it. Run it with scripts/test-sglang."""
+
+import re
+from contextlib import closing
+
+import pytest
+from sglang_server import Sglang
+from vllm_models import checkpoint
+from vllm_server import Checkpoints
+
+from mx_plugins import Sync
+
+pytestmark = pytest.mark.sglang
+
+KINDS = ["llama", "qwen2", "gemma3_text", "qwen3_moe", "deepseek_v3", "gpt_oss"]
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 128}
+NEEDS = {
+    "deepseek_v3": {"json_model_override_args": {"rope_parameters": YARN, "moe_layer_freq": 1}},
+    "gpt_oss": {"attention_backend": "intel_amx"},
+    "qwen3_next": {"json_model_override_args": {"full_attention_interval": 2}},
+}
+"""For SGLang to start these on a CPU. No token is asked of them."""
+CASES = [
+    *((kind, {"tp_size": ranks}) for kind in KINDS for ranks in (1, 2)),
+    ("qwen3_next", {"tp_size": 2}),
+    ("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
+]
+
+
+@pytest.mark.parametrize(("kind", "options"), CASES, ids=str)
+def test_weights_equal_sglangs_own_load(forker, url, tmp_path, kind, options):
+    folders = [checkpoint(tmp_path, kind, seed) for seed in range(3)]
+    trainer = Checkpoints(url, folders)
+    with (
+        closing(trainer.publisher),
+        closing(Sglang(forker.start, folders[0], tmp_path / "log", **options | NEEDS.get(kind, {}))) as server,
+        Sync("m", url, sglang=server.started().url) as fleet,
+    ):
+        cold = server.checksums()
+        updated = {}
+        for step in (1, 2, 3):
+            trainer.publish(step)
+            assert fleet.sync() == {server.url: step}, fleet.errors
+            updated[step] = server.checksums()
+        assert len(cold) == options["tp_size"] and updated[3] == cold
+
+        whole = re.findall(r"(\d+) of them go to the loader whole", server.log.read_text())
+        assert len(whole) == options["tp_size"] and max(map(int, whole)) <= len(trainer.state) / 2
+        assert set(whole) == {"0"} or kind not in ("llama", "qwen2", "qwen3_moe")
+        assert kind != "deepseek_v3" or "model.layers.0.self_attn.w_kc" in cold[0]
+
+        for step in (1, 2):
+            server.post("/update_weights_from_disk", model_path=str(folders[step]))
+            assert updated[step] == server.checksums() != cold
