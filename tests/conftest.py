@@ -29,6 +29,15 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests marked slow")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """When tests run side by side, a file stays in one process, and so do all that listen on the default port."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = "default_port" if item.path.stem in ("test_access", "test_publisher") else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -17,12 +17,12 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_pos
 NEEDS = {
     "deepseek_v3": {"json_model_override_args": {"rope_parameters": YARN, "moe_layer_freq": 1}},
     "gpt_oss": {"attention_backend": "intel_amx"},
-    "qwen3_next": {"json_model_override_args": {"full_attention_interval": 2}},
 }
 """For SGLang to start these on a CPU. No token is asked of them."""
 CASES = [
     *((kind, {"tp_size": ranks}) for kind in KINDS for ranks in (1, 2)),
-    ("qwen3_next", {"tp_size": 2}),
+    ("phi3", {"tp_size": 2}),
+    ("mixtral", {"tp_size": 2}),
     ("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
 ]
 

@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "megatron": BASE | {"checkpoint", "layout", "publish"},
     "serving": CORE | {"subscribe"},
     "vllm": BASE | {"layout", "serving"},
+    "sglang": BASE | {"serving"},
     "cli": CORE | {"serving", "subscribe"},
     "__init__": CORE | {"publish", "serving", "subscribe"},
 }
@@ -40,6 +41,7 @@ ONLY_IN = {
     "modelexpress": ("testing/",),
     "modelexpress_rl": ("testing/",),
     "vllm": ("vllm/", "testing/"),
+    "sglang": ("sglang/",),
     "ray": (),
 }
 

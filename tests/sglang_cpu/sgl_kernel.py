@@ -1,9 +1,6 @@
 """In place of SGLang's compiled kernels, which it imports even where it falls back to torch."""
 
-import sys
-
 __path__ = []
-sys.modules[f"{__name__}.mamba"] = sys.modules[__name__]
 
 
 def __getattr__(name):
