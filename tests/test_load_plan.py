@@ -194,6 +194,23 @@ def test_padding_counts_only_where_the_model_already_has_it():
         plan_load(model, load, specs_of({"a": torch.ones(2, 6)}), weights)
 
 
+def test_padding_counts_in_a_weight_that_the_loader_first_unpacks():
+    def unpack_and_pad(model, name, tensor):
+        model.weight.copy_(model.weight.flip(0))
+        model.weight[3:].zero_()
+        model.weight[:3].copy_(tensor)
+
+    assert update({"a": (3, 6)}, unpack_and_pad) == ["a"]
+
+
+def test_weights_that_share_memory_are_counted_apart():
+    model = Toy()
+    load = loader(model, lambda model, name, tensor: model.weight[:3].copy_(tensor), lambda *_: None)
+    weights = [Weight("first", model.weight[:3], 18), Weight("second", model.weight[3:], 6)]
+    with pytest.raises(LayoutError, match=r"does not fill second \(0 of 6"):
+        plan_load(model, load, specs_of({"a": torch.ones(3, 6)}), weights)
+
+
 def test_a_tensor_that_is_too_large_shows_in_the_reach_even_if_it_goes_whole():
     model = Toy()
     specs = specs_of({"a": torch.ones(5, 6), "other": torch.ones(3)})

@@ -243,6 +243,27 @@ def test_a_server_drains_sleeps_recovers_from_a_broken_swap_and_is_caught_up_aft
         assert_serves(server, label, model_of)
 
 
+def test_requests_that_queue_behind_a_drain_go_on_when_it_gives_up(serve, url, tmp_path):
+    folder = checkpoint(tmp_path, "llama", 0)
+    server = serve(folder).started()
+    trainer = Checkpoints(url, [folder] * 3)
+    with trainer.publisher, ThreadPoolExecutor() as pool:
+        trainer.publish(0)
+        with Sync("m", url, sglang=server.url) as fleet:
+            assert fleet.sync() == {server.url: 0}
+        server.post("/slow_down", forward_sleep_time=0.2)
+        endless = pool.submit(server.generate, 240, SHORT)
+        server.until(lambda: "Prefill batch" in server.log.read_text())
+        trainer.publish(1)
+        with Sync("m", url, sglang=server.url, pause_mode="wait", timeout=5) as fleet:
+            syncing = pool.submit(fleet.sync)
+            while not syncing.done():
+                assert step_of(spans_of(server.generate(1, SHORT))[0][0]) == 0
+            assert "its requests did not end within 5 s" in str(fleet.errors) and not endless.done()
+        server.post("/slow_down", forward_sleep_time=None)
+        assert len(spans_of(endless.result())) == 1
+
+
 @pytest.mark.parametrize(("prefetch", "options"), [("host", {"dp_size": 2}), ("off", {})])
 def test_deltas_reach_the_weights_and_a_paused_server_stays_paused(serve, url, tmp_path, prefetch, options):
     from safetensors.torch import save_file

@@ -37,7 +37,7 @@ def plan_load(model: torch.nn.Module, load: Loader, specs: Specs, weights: Seque
     views += [each.view for each in trace.stores if each.fills]
     views += [each for each in trace.padding if address(each) not in padded]
     written = _by_address(views)
-    check_counts((weight, _count_distinct(written[address(weight.tensor)])) for weight in weights)
+    check_counts((each, _count_distinct(_inside(each.tensor, written[address(each.tensor)]))) for each in weights)
 
     device = weights[0].tensor.device
     whole = _needing_the_loader(trace, copies, padded)
@@ -73,9 +73,15 @@ def _by_address(views: Iterable[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
     return groups
 
 
+def _inside(weight: torch.Tensor, views: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Several weights may lie side by side in one piece of memory."""
+    start = weight.data_ptr()
+    return [view for view in views if start <= view.data_ptr() < start + _extent(weight) * weight.itemsize]
+
+
 def _count_distinct(views: Sequence[torch.Tensor]) -> int:
     """How many elements some views of one piece of memory cover."""
-    spans = sorted((each.storage_offset(), each.numel()) for each in views if _is_dense(each))
+    spans = sorted((int(each.storage_offset()), each.numel()) for each in views if _extent(each) == each.numel())
     if len(spans) == len(views):
         count = 0
         end = 0
@@ -89,10 +95,9 @@ def _count_distinct(views: Sequence[torch.Tensor]) -> int:
     return int(marks.count_nonzero())
 
 
-def _is_dense(view: torch.Tensor) -> bool:
-    """Whether it has no gaps, in whatever order its dimensions lie."""
-    extent = 1 + sum((length - 1) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
-    return extent == view.numel()
+def _extent(view: torch.Tensor) -> int:
+    """The elements from its first to its last, with any gaps."""
+    return 1 + sum((length - 1) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
 
 
 def _needing_the_loader(trace: LoadTrace, copies: Sequence[Write], padded: set[int]) -> set[str]:

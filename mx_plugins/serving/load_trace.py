@@ -98,6 +98,8 @@ class _Recorder(TorchDispatchMode):
         self._sources = {name: torch.empty(spec.shape, dtype=spec.dtype, device=_META) for name, spec in specs.items()}
         self._names = {tensor.untyped_storage(): name for name, tensor in self._sources.items()}
         self._temporaries: WeakKeyDictionary[torch.UntypedStorage, _Origin] = WeakKeyDictionary()
+        self._rearranged: set[int] = set()
+        """By `address`, the weights that it would have rewritten from their own values."""
         self._taken_as_numbers: frozenset[str] = frozenset()
         """The names whose values the loader has asked for since it was given the current one."""
 
@@ -198,15 +200,23 @@ class _Recorder(TorchDispatchMode):
                 before = self._temporaries.get(storage, _Origin())
                 self._temporaries[storage] = _Origin(before.names | names, before.weights | origin.weights)
             elif target.numel():
-                pads = not (names or origin.weights)
-                fills = not pads and address(target) not in origin.weights
-                if pads and func.overloadpacket in _OVERWRITES and _are_zero(args[:2]):
-                    self.trace.padding.append(target.data)
-                else:
-                    self.trace.stores.append(Store(target.data, names, fills, pads))
+                zeroes = func.overloadpacket in _OVERWRITES and _are_zero(args[1:2])
+                self._store(target.data, _Origin(names, origin.weights), zeroes=zeroes)
         if names or any(map(self._is_the_models, targets)) or any(each.is_meta for each in _tensors(given)):
             return given[written[0]] if len(func._schema.returns) == 1 else None
         return func(*args, **kwargs)
+
+    def _store(self, view: torch.Tensor, origin: _Origin, *, zeroes: bool) -> None:
+        pads = not (origin.names or origin.weights)
+        if address(view) in origin.weights:
+            self._rearranged.add(address(view))
+        # In a weight that the loader has first unpacked, the padding is no longer where it can be seen.
+        hidden = address(view) in self._rearranged
+        if pads and zeroes and not hidden and not view.any():
+            self.trace.padding.append(view)
+        else:
+            fills = (zeroes and hidden) if pads else address(view) not in origin.weights
+            self.trace.stores.append(Store(view, origin.names, fills, pads))
 
 
 def as_write(name: str, shape: Shape, source: torch.Tensor, target: torch.Tensor) -> Write | None:
@@ -223,7 +233,8 @@ def as_write(name: str, shape: Shape, source: torch.Tensor, target: torch.Tensor
     strides = row_major_strides(shape)
     if source.is_contiguous() and target.is_contiguous() and source.numel() == torch.Size(shape).numel():
         return Write(name, Box.whole(shape), target.data.view(shape))
-    offset = tuple(source.storage_offset() // stride % length for stride, length in zip(strides, shape, strict=True))
+    start = int(source.storage_offset())
+    offset = tuple(start // stride % length for stride, length in zip(strides, shape, strict=True))
     dims = {stride: dim for dim, stride in enumerate(strides) if shape[dim] > 1}
     lengths = [1] * len(shape)
     target_strides = [1] * len(shape)

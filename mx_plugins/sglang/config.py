@@ -17,6 +17,7 @@ def refusal(updater: Any) -> str:
     offload = get_exec().offload
     memory = get_memory()
     quantization = runner.model_config.quantization
+    modules = list(runner.model.modules())
     in_use = {
         f"quantisation ({quantization})": quantization,
         "--load-format flash_rl": get_model().load_format == "flash_rl",
@@ -37,7 +38,12 @@ def refusal(updater: Any) -> str:
             or memory.enable_unified_cache_external_linker
         ),
         "the Rust front end": updater.scheduler.rust_server is not None,
-        "weights packed for AMX": any(getattr(each, "use_intel_amx_backend", False) for each in runner.model.modules()),
+        "weights packed for AMX": any(getattr(each, "use_intel_amx_backend", False) for each in modules),
+        "hyper-connection kernels, whose copies of the weights SGLang never renews": any(
+            getattr(each, name, None) is not None
+            for each in modules
+            for name in ("_mix_up_weight_padded", "_mix_flydsl_weights")
+        ),
     }
     features = [feature for feature, used in in_use.items() if used]
     if features:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from sglang.srt.managers.io_struct import PluginWeightUpdateReqOutput
 from sglang.srt.managers.tokenizer_manager import ServerStatus
+from sglang.srt.runtime_context import get_serving
 
 from mx_plugins.errors import MxError
 from mx_plugins.serving.server import Answer, State
@@ -21,6 +22,9 @@ async def relay(manager: Any, request: Any) -> PluginWeightUpdateReqOutput:
     # SGLang's "abort" pause is known only here.
     request.payload["front_end_paused"] = manager.is_pause
     drains = call.action == "install" and call.pause_mode != "keep"
+    if call.pause_mode != "keep" and get_serving().tokenizer_worker_num > 1:
+        problem = "with several tokenizer workers, no process knows of all requests; use --pause-mode keep"
+        return _output(Reply(State(None), refusal=problem))
     if not drains or manager.is_pause or _reported_unhealthy:
         return await _ask(manager, request)
     if call.pause_mode == "abort":
@@ -29,13 +33,18 @@ async def relay(manager: Any, request: Any) -> PluginWeightUpdateReqOutput:
         # New requests queue behind a writer.
         await asyncio.wait_for(manager.model_update_lock.acquire_writer(), call.settings.timeout)
     except TimeoutError:
+        async with manager.model_update_lock._cond:
+            manager.model_update_lock._cond.notify_all()  # A writer that gives up wakes none of those behind it.
         error = MxError(f"its requests did not end within {call.settings.timeout:g} s")
-        reply = Reply(State(None), placed=True, answers=[Answer.of(error)])
-        return PluginWeightUpdateReqOutput(success=True, message=encode_reply(reply))
+        return _output(Reply(State(None), placed=True, answers=[Answer.of(error)]))
     try:
         return await _ask(manager, request)
     finally:
         await manager.model_update_lock.release_writer()
+
+
+def _output(reply: Reply) -> PluginWeightUpdateReqOutput:
+    return PluginWeightUpdateReqOutput(success=True, message=encode_reply(reply))
 
 
 async def _ask(manager: Any, request: Any) -> PluginWeightUpdateReqOutput:
@@ -45,11 +54,10 @@ async def _ask(manager: Any, request: Any) -> PluginWeightUpdateReqOutput:
     replies = decode_replies(output.message)
     state = State.combined([reply.state for reply in replies])
     _report_health(manager, state.whole)
-    if any(answer.touched for reply in replies for answer in reply.answers):
+    if state.version and state.version.label != manager.config_value("weight_version"):
+        manager._update_weight_version_if_provided(state.version.label)
         if manager.mm_processor is not None:
             manager.mm_processor.clear_preprocess_cache()
-        if state.version:
-            manager._update_weight_version_if_provided(state.version.label)
     return output
 
 

@@ -52,11 +52,20 @@ class SglangModel(Model):
         for name, parameter in self._module.named_parameters():
             if not parameter.numel() or parameter.is_meta or getattr(parameter, "_skip_weight_check", False):
                 continue
-            owner = self._module.get_submodule(name.rpartition(".")[0])
-            needed = parameter.numel()
-            if isinstance(owner, VocabParallelEmbedding):
-                needed = owner.shard_indices.num_org_elements * needed // len(parameter)
-            yield Weight(fused_label(self._module, name), parameter, needed)
+            yield Weight(fused_label(self._module, name), parameter, self._needed(name, parameter))
+
+    def _needed(self, name: str, parameter: torch.Tensor) -> int:
+        """How many of a parameter's elements a checkpoint fills."""
+        path = name.rpartition(".")[0]
+        parent_path, _, role = path.rpartition(".")
+        owner: Any = self._module.get_submodule(path)
+        parent: Any = self._module.get_submodule(parent_path)
+        if isinstance(owner, VocabParallelEmbedding):
+            return owner.shard_indices.num_org_elements * parameter[0].numel()
+        # Attention that takes another layer's keys and values has room for weights of its own, and never uses it.
+        if getattr(parent, "is_kv_shared_layer", False) and role in ("qkv_proj", "k_norm"):
+            return parent.q_size * parameter[0].numel() if role == "qkv_proj" else 0
+        return parameter.numel()
 
     def _tied_head(self, placement: Placement) -> dict[str, str]:
         """SGLang drops a tied model's `lm_head.weight`, whatever it holds."""
@@ -85,6 +94,10 @@ class SglangModel(Model):
             # What a loader derives, it derives inside `load`. A second time would scale some models' weights twice.
             if problem := self._updater.end_weight_update(run_post_load=False):
                 raise MxError(problem)
+            for module in self._module.modules():
+                # Some routers fold their scale into a norm at their first forward pass, and SGLang never does so again.
+                if getattr(module, "_scale_fused", False):
+                    module.fuse_scale()  # type: ignore[operator]
 
     def load(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         with self._updater.weight_scope(), set_default_torch_dtype(self._config.dtype):

@@ -26,6 +26,7 @@ from mx_plugins.sglang.model import SglangModel
 
 logger = logging.getLogger(__name__)
 
+_BUSY = "SGLang cannot clear its cache while it compiles a grammar or moves cached tokens"
 _CLAIM_SECONDS = 10.0
 """For so long after its last call, a `sync` that follows keeps away any that has another model's weights."""
 
@@ -150,12 +151,15 @@ class Worker:
     def _swap(self, replica: Replica, version: Version) -> Answer:
         """Requests under way go back to the queue, and are recomputed with the new weights."""
         scheduler = self._scheduler
+        moves_tokens = scheduler.enable_hierarchical_cache and scheduler.tree_cache.transfers_in_flight()
+        if any(gather(bool(scheduler.grammar_manager.grammar_queue or moves_tokens))):
+            raise PullError(_BUSY)  # Before any request has lost its KV cache.
         self._paused_by_us = self._paused_by_us or not scheduler.pause_state.paused
         scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
         try:
             # The cache is cleared first, since SGLang may refuse, and then nothing must have changed.
             if not all(gather(scheduler.is_fully_idle(ignore_waiting=True))):
-                raise PullError("SGLang cannot clear its cache while it compiles a grammar or moves cached tokens")
+                raise PullError(_BUSY)
             scheduler.wait_for_launched_forward()
             scheduler.flush_cache(empty_cache=False, pp_all_idle=True)
             answer = replica.install(version)

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+import sgl_kernel  # noqa: F401
 import sglang.srt.entrypoints.http_server
 import sglang.srt.models.registry  # noqa: F401
 import torch
@@ -37,6 +38,9 @@ def break_swaps_while(flag):
 
 def with_derived_tensors(checker, listed=WeightChecker._model_state):
     """SGLang's checksums leave out what modules keep as plain attributes, such as latent attention's matrices."""
+    for module in checker._get_model().modules():
+        if not getattr(module, "_scale_fused", True):
+            module.fuse_scale()  # As its first forward pass would.
     yield from listed(checker)
     for prefix, module in checker._get_model().named_modules():
         yield from ((f"{prefix}.{name}", each) for name, each in vars(module).items() if torch.is_tensor(each))
