@@ -75,6 +75,6 @@ def __getattr__(name: str) -> object:
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"mx_plugins.{home}"), name)
-    if name in ("megatron", "torchtitan", "vllm"):
+    if name in ("megatron", "torchtitan", "transformers", "vllm"):
         return import_module(f"mx_plugins.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "subscribe": CORE,
     "torchtitan": BASE | {"checkpoint", "layout", "publish"},
     "megatron": BASE | {"checkpoint", "layout", "publish"},
+    "transformers": BASE | {"checkpoint", "layout", "publish"},
     "serving": CORE | {"subscribe"},
     "vllm": BASE | {"layout", "serving"},
     "sglang": BASE | {"serving"},
@@ -36,6 +37,8 @@ MAY_IMPORT = {
 ONLY_IN = {
     "megatron": ("megatron/", "testing/"),
     "torchtitan": ("torchtitan/", "testing/"),
+    "accelerate": ("transformers/", "testing/"),
+    "trl": (),
     "nixl": ("transport/nixl.py",),
     "grpc": ("protocol/rpc.py", "protocol/polling.py"),
     "modelexpress": ("testing/",),
@@ -80,7 +83,7 @@ def test_a_missing_engine_names_the_install_command(engine):
 
 
 def test_an_untested_engine_version_is_named(tmp_path, monkeypatch, caplog):
-    assert [engines.untested(engine) for engine in engines.TESTED] == [None, None]
+    assert {engines.untested(engine) for engine in engines.TESTED} == {None}
     (info := tmp_path / "torchtitan-0.9.1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: torchtitan\nVersion: 0.9.1\n")
     monkeypatch.syspath_prepend(tmp_path)
