@@ -1,18 +1,24 @@
 """A tiny job for Hugging Face's Trainer, and the checkpoints that the Trainer itself saves."""
 
+import os
 import random
+from itertools import pairwise
+from unittest.mock import patch
 
 import peft
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers.distributed import DistributedConfig
 
-from mx_plugins.testing.tiny import LLAMA, WORDS, counting
+from mx_plugins.testing.tiny import LLAMA, WORDS, counting, differences
 from mx_plugins.testing.transformers import allow_fsdp_on_cpu
+from mx_plugins.transformers import PublishCallback
 
 ARGUMENTS = {
     "max_steps": 3,
     "learning_rate": 3e-3,
+    "lr_scheduler_type": "constant",
     "per_device_train_batch_size": 2,
     "save_steps": 1,
     "logging_steps": 1,
@@ -37,13 +43,17 @@ def rows(count=64):
     return [{"input_ids": counting(start, 8), "labels": counting(start, 8)} for start in starts]
 
 
-def make_trainer(folder, *callbacks, lora=None, loading=None, optimizer=None, **arguments):
+def make_trainer(folder, *callbacks, lora=None, parallel=None, optimizer=None, **arguments):
     """It starts from `folder/base`, and saves into `folder`."""
+    if os.environ["WORLD_SIZE"] == "1":
+        os.environ.pop("LOCAL_RANK", None)  # Or the Trainer would make a DDP job of one rank.
     args = TrainingArguments(**ARGUMENTS | {"output_dir": str(folder)} | arguments)
-    if args.fsdp:
+    if args.fsdp or parallel:
         allow_fsdp_on_cpu(args)
     set_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(folder / "base", **loading or {})
+    with patch("torch._C._get_accelerator", lambda: torch.device("cpu")):  # A CUDA build names CUDA even without one.
+        distributed = parallel and DistributedConfig(**parallel)
+        model = AutoModelForCausalLM.from_pretrained(folder / "base", distributed_config=distributed)
     if lora is not None:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], **lora))
     return Trainer(
@@ -67,6 +77,26 @@ def saved(folder, step):
         return load_file(checkpoint / "model.safetensors")
     base = AutoModelForCausalLM.from_pretrained(folder / "base")
     return peft.PeftModel.from_pretrained(base, checkpoint).merge_and_unload().state_dict()
+
+
+def assert_saved(versions, folder, steps, *, merged=False):
+    """Each step is what the Trainer saved, and training moved the weights between them."""
+    for step in steps:
+        if merged:
+            torch.testing.assert_close(dict(versions[step].tensors), saved(folder, step), rtol=2**-23, atol=1e-9)
+        else:
+            assert differences(versions[step].tensors, saved(folder, step)) == []
+    for earlier, later in pairwise(steps):
+        assert differences(versions[earlier].tensors, versions[later].tensors)
+
+
+def train_off_and_on(folder, settings, options):
+    """Returns the losses without the callback and with it, and the wrappers that the Trainer chose."""
+    plain = make_trainer(folder, **options | {"save_strategy": "no"})
+    plain.train()
+    trainer = make_trainer(folder, PublishCallback(**settings), **options)
+    trainer.train()
+    return losses(plain), losses(trainer), {type(module).__name__ for module in trainer.model_wrapped.modules()}
 
 
 class AtStep(TrainerCallback):

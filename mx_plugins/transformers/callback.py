@@ -1,5 +1,6 @@
 """The Trainer's events, forwarded to the schedule."""
 
+import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,11 +11,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from mx_plugins.arguments import Texts, clean
 from mx_plugins.checkpoint.binding import bind_plain
 from mx_plugins.config import PublishConfig
-from mx_plugins.errors import ConfigError
+from mx_plugins.errors import ConfigError, PublishError
 from mx_plugins.layout.binding import Binding
 from mx_plugins.publish.schedule import Schedule, check_hook_settings
 from mx_plugins.transformers.job import default_model_name, final_step, refuse_inexact
 from mx_plugins.transformers.metrics import MetricsCallback
+
+logger = logging.getLogger(__name__)
 
 _publishing: dict[str | None, "PublishCallback"] = {}
 """This process's open runs, by model name. The Trainer has no event for a failure, so a failed job's run stays here."""
@@ -84,7 +87,7 @@ class PublishCallback(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._schedule:
             with self._aborting_on_error():
-                self._schedule.finish(final_step(args, state))
+                _finish(self._schedule, args, state)
             self.abort()
 
     def abort(self) -> None:
@@ -102,3 +105,15 @@ class PublishCallback(TrainerCallback):
         except BaseException:
             self.abort()
             raise
+
+
+def _finish(schedule: Schedule, args: TrainingArguments, state: TrainerState) -> None:
+    try:
+        step = final_step(args, state)
+    except PublishError as error:
+        schedule.publisher.close()
+        if schedule.config.on_error == "raise":
+            raise
+        logger.warning("The final weights were not published: %s", error)
+    else:
+        schedule.finish(step)

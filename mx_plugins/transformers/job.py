@@ -1,5 +1,6 @@
 """What a Trainer's arguments and state say about its weights."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,13 +8,21 @@ from accelerate import DistributedType
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState
 from accelerate.utils import gather
-from transformers import TrainerState, TrainingArguments
+from transformers import TrainerState, TrainingArguments, utils
 from transformers.training_args import ParallelMode
 
 from mx_plugins.checkpoint.unwrap import unwrap
 from mx_plugins.errors import ConfigError, LayoutError, PublishError, listing
 
 _USE_INSTEAD = "use FSDP2, DDP or DeepSpeed ZeRO-2"
+_WEIGHT_FILES = (
+    utils.SAFE_WEIGHTS_NAME,
+    utils.SAFE_WEIGHTS_INDEX_NAME,
+    utils.WEIGHTS_NAME,
+    utils.WEIGHTS_INDEX_NAME,
+    utils.ADAPTER_SAFE_WEIGHTS_NAME,
+    utils.ADAPTER_WEIGHTS_NAME,
+)
 
 
 def default_model_name(model: torch.nn.Module) -> str:
@@ -61,7 +70,7 @@ def final_step(args: TrainingArguments, state: TrainerState) -> int:
     if not (args.load_best_model_at_end and summarised):
         return int(state.global_step)
     best = state.best_model_checkpoint
-    own = int(best.rpartition("-")[2]) if best else state.global_step
+    own = int(best.rpartition("-")[2]) if best and _could_load(Path(best)) else state.global_step
     steps = gather(torch.tensor([own], device=args.device)).unique().tolist()
     if len(steps) > 1:
         raise PublishError(
@@ -69,3 +78,9 @@ def final_step(args: TrainingArguments, state: TrainerState) -> int:
             "some cannot see the best checkpoint; share output_dir among them, or set save_on_each_node"
         )
     return int(own)
+
+
+def _could_load(checkpoint: Path) -> bool:
+    """FSDP and DeepSpeed load on all ranks or raise. Otherwise a rank that finds no file keeps the weights it has."""
+    loads_together = AcceleratorState().distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+    return loads_together or any((checkpoint / name).exists() for name in _WEIGHT_FILES)

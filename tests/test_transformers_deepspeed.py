@@ -1,0 +1,64 @@
+"""`PublishCallback` under the real DeepSpeed, on CPU ranks."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from support import follow_job, on_policy
+from trainer_jobs import assert_saved, make_trainer, save_base, train_off_and_on
+
+from mx_plugins import LayoutError
+from mx_plugins.testing.launch import RankLauncher
+from mx_plugins.transformers import PublishCallback
+
+pytestmark = pytest.mark.slow
+
+AUTOMATIC = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    overlay = Path(sys.prefix, "deepspeed-0.19.8")
+    if not overlay.is_dir():
+        pytest.skip("DeepSpeed is not installed; scripts/test installs it")
+    with RankLauncher(
+        "deepspeed", __name__, "transformers.models.llama.modeling_llama", path=[str(overlay)]
+    ) as launcher:
+        yield launcher
+
+
+def over_gloo(function, *args):
+    """DeepSpeed would first compile collectives of its own."""
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    return function(*args)
+
+
+def test_zero_2_publishes_what_the_trainer_saves(ranks, url, tmp_path):
+    save_base(tmp_path, dtype="bfloat16")
+    config = AUTOMATIC | {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}
+    options = {"deepspeed": config, "bf16": True, "gradient_accumulation_steps": 2}
+    training = ranks.start(2, over_gloo, train_off_and_on, tmp_path, on_policy(url), options)
+    assert_saved(follow_job(training, url), tmp_path, [0, 1, 2, 3])
+    for off, on, classes in training.result():
+        assert off == on and len(on) == 3
+        assert "DeepSpeedEngine" in classes
+
+
+def refusal(folder, url, config):
+    trainer = make_trainer(folder, PublishCallback(**on_policy(url)), deepspeed=AUTOMATIC | config)
+    with pytest.raises(LayoutError) as error:
+        trainer.train()
+    assert trainer.state.global_step == 0
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"zero_optimization": {"stage": 3}}, "DeepSpeed ZeRO-3"),
+        ({"zero_optimization": {"stage": 1}, "tensor_parallel": {"autotp_size": 2}}, "DeepSpeed's tensor parallelism"),
+    ],
+)
+def test_what_splits_the_weights_is_refused_on_every_rank(ranks, url, tmp_path, config, name):
+    save_base(tmp_path)
+    assert all(message.startswith(name) for message in ranks.run(2, over_gloo, refusal, tmp_path, url, config))
