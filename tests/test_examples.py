@@ -4,12 +4,17 @@ import ast
 import gc
 import os
 import re
+import shlex
 import signal
+import subprocess
+import sys
 from pathlib import Path
+from statistics import mean
 
 import pytest
 import torch.distributed as dist
 from support import pretrained, published_steps
+from vllm_models import ENVIRONMENT
 
 from mx_plugins.testing.examples import run_example
 from mx_plugins.testing.tiny import TinyJob
@@ -60,6 +65,21 @@ def test_own_loop_feeds_the_rollout_worker(launcher, url, tmp_path):
     assert re.findall(r"step (\d): 'w1", output) == ["1", "2", "3"]
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", trainer.result()[0][0])]
     assert len(losses) == 3 and losses[-1] < losses[0]
+
+
+@pytest.mark.vllm
+@pytest.mark.timeout(900)
+def test_grpo_with_trl_learns_from_rollouts_of_the_expected_step(tmp_path):
+    python, script, option, _ = documented("grpo_with_trl.py").split()
+    vllm = shlex.join([f"{os.environ['MX_VLLM_ENV']}/bin/python", str(ROOT / "tests/vllm_forking.py")])
+    command = [Path(sys.executable).with_name(python), ROOT / script, option, vllm]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    lines = re.findall(r"step (\d+): reward (\S+) from the weights of steps (.*), log-prob gap (\S+)", done.stdout)
+    assert [(int(step), used) for step, _, used, _ in lines] == [(step, f"[{step}]") for step in range(25)]
+    assert max(float(gap) for *_, gap in lines) < 1e-4
+    rewards = [float(reward) for _, reward, *_ in lines]
+    assert mean(rewards[:3]) < 0.35 and mean(rewards[-5:]) > 0.7, rewards
 
 
 UNTIDY = """
