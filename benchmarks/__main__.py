@@ -3,12 +3,25 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import command, engines, gpu, lifecycle, replicas, rollout_tp, scale, services, side_by_side, soak
+from benchmarks import (
+    command,
+    engines,
+    gpu,
+    lifecycle,
+    replicas,
+    rollout_tp,
+    scale,
+    services,
+    side_by_side,
+    soak,
+    trainer,
+)
 
 SECTIONS = {
     "replicas": replicas,
     "command": command,
     "engines": engines,
+    "trainer": trainer,
     "services": services,
     "lifecycle": lifecycle,
     "scale": scale,

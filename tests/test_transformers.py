@@ -7,12 +7,13 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import peft
 import pytest
 import torch
-from support import follow_job, follow_until, on_policy, published_steps
+from support import follow_job, follow_until, on_policy, pretrained, published_steps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from trainer_jobs import EXPERTS, AtStep, assert_saved, make_trainer, save_base, saved, train_off_and_on
-from transformers import TrainerCallback
+from trainer_jobs import ARGUMENTS, EXPERTS, AtStep, assert_saved, make_trainer, save_base, saved, train_off_and_on
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from mx_plugins import ConfigError, LayoutError, PublishError, Subscriber, WaitTimeout
 from mx_plugins.testing.launch import RankLauncher
@@ -106,6 +107,28 @@ def test_checkpoints_are_published_after_an_evaluation_has_left_fsdp2_gathered(r
     versions, _ = ranks.run(2, train_and_pull_checkpoints, tmp_path, url, options)
     assert published_steps(url) == [0, 2, 4, 5]
     assert_saved(versions, tmp_path, [2, 4, 5])
+
+
+def train_grpo(folder, url):
+    """With a KL penalty, TRL turns the adapter off for its reference model in every step."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    options = {"beta": 0.1, "num_generations": 2, "max_completion_length": 4, "bf16": False}
+    GRPOTrainer(
+        str(folder / "base"),
+        reward_funcs=lambda completion_ids, **_: [float(sum(tokens)) for tokens in completion_ids],
+        args=GRPOConfig(str(folder), **ARGUMENTS | ACCUMULATING | options),
+        train_dataset=Dataset.from_dict({"prompt": ["w1 w2"] * 16}),
+        peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"]),
+        callbacks=[PublishCallback(**on_policy(url))],
+    ).train()
+
+
+def test_trls_grpo_publishes_its_checkpoints_with_the_adapter_merged(ranks, url, tmp_path):
+    AutoModelForCausalLM.from_pretrained(pretrained(tmp_path), dtype=torch.float32).save_pretrained(tmp_path / "base")
+    versions = follow_job(ranks.start(1, train_grpo, tmp_path, url), url)
+    assert_saved(versions, tmp_path, [0, 1, 2, 3], merged=True)
 
 
 def stop(control, **_):

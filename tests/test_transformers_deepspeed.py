@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import follow_job, on_policy
-from trainer_jobs import assert_saved, make_trainer, save_base, train_off_and_on
+from trainer_jobs import EXPERTS, assert_saved, make_trainer, save_base, train_off_and_on
 
 from mx_plugins import LayoutError
 from mx_plugins.testing.launch import RankLauncher
@@ -14,6 +14,7 @@ from mx_plugins.transformers import PublishCallback
 pytestmark = pytest.mark.slow
 
 AUTOMATIC = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+ZERO_1 = AUTOMATIC | {"zero_optimization": {"stage": 1}}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_zero_2_publishes_what_the_trainer_saves(ranks, url, tmp_path):
 
 
 def refusal(folder, url, config):
-    trainer = make_trainer(folder, PublishCallback(**on_policy(url)), deepspeed=AUTOMATIC | config)
+    trainer = make_trainer(folder, PublishCallback(**on_policy(url)), deepspeed=ZERO_1 | config)
     with pytest.raises(LayoutError) as error:
         trainer.train()
     assert trainer.state.global_step == 0
@@ -56,9 +57,10 @@ def refusal(folder, url, config):
     ("config", "name"),
     [
         ({"zero_optimization": {"stage": 3}}, "DeepSpeed ZeRO-3"),
-        ({"zero_optimization": {"stage": 1}, "tensor_parallel": {"autotp_size": 2}}, "DeepSpeed's tensor parallelism"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "DeepSpeed's tensor parallelism"),
+        ({"expert_parallel": {"enabled": True, "autoep_size": 2}}, "DeepSpeed's expert parallelism"),
     ],
 )
 def test_what_splits_the_weights_is_refused_on_every_rank(ranks, url, tmp_path, config, name):
-    save_base(tmp_path)
+    save_base(tmp_path, **EXPERTS if "expert_parallel" in config else {})
     assert all(message.startswith(name) for message in ranks.run(2, over_gloo, refusal, tmp_path, url, config))

@@ -5,5 +5,5 @@ from transformers import TrainingArguments
 
 
 def allow_fsdp_on_cpu(args: TrainingArguments) -> None:
-    """Call it between making arguments with `use_cpu=True` and `fsdp=True`, and making their Trainer."""
+    """Call it between making arguments with `use_cpu=True`, and making a Trainer that shards."""
     args.distributed_state.distributed_type = DistributedType.MULTI_GPU

@@ -19,8 +19,11 @@ from mx_plugins.transformers.metrics import MetricsCallback
 
 logger = logging.getLogger(__name__)
 
-_publishing: dict[str | None, "PublishCallback"] = {}
-"""This process's open runs, by model name. The Trainer has no event for a failure, so a failed job's run stays here."""
+_publishing: dict[tuple[str | None, str | None], "PublishCallback"] = {}
+"""This process's open runs, by model name and control plane.
+
+The Trainer has no event for a failure, so a failed job's run stays open, and would keep the next job from its name.
+"""
 
 
 class PublishCallback(TrainerCallback):
@@ -43,7 +46,7 @@ class PublishCallback(TrainerCallback):
         self._row_parallel = clean("row_parallel", row_parallel, Texts)
         self._schedule: Schedule | None = None
         """Set while a run is open."""
-        self._metrics = MetricsCallback(lambda: self._schedule.metrics() if self._schedule else {})
+        self._metrics = MetricsCallback(self._current_metrics)
 
     def on_train_begin(
         self,
@@ -60,7 +63,8 @@ class PublishCallback(TrainerCallback):
         if not self.config.enabled:
             return
         config = replace(self.config, model_name=self.config.model_name or default_model_name(model))
-        if failed := _publishing.get(config.model_name):
+        if failed := _publishing.get((config.model_name, config.server_url)):
+            logger.warning("Ending the run of %r that another Trainer of this process left open", config.model_name)
             failed.abort()
 
         def binding() -> Binding:
@@ -68,7 +72,7 @@ class PublishCallback(TrainerCallback):
             return bind_plain(model, config, self._keep_fp32, self._row_parallel)
 
         self._schedule = Schedule(config)
-        _publishing[config.model_name] = self
+        _publishing[config.model_name, config.server_url] = self
         with self._aborting_on_error():
             self._schedule.start(binding, state.global_step)
         self._metrics.join_trainer()
@@ -95,8 +99,11 @@ class PublishCallback(TrainerCallback):
         schedule = self._schedule
         self._schedule = None
         if schedule:
-            del _publishing[schedule.config.model_name]
+            del _publishing[schedule.config.model_name, schedule.config.server_url]
             schedule.abort()
+
+    def _current_metrics(self) -> dict[str, float]:
+        return self._schedule.metrics() if self._schedule else {}
 
     @contextmanager
     def _aborting_on_error(self) -> Iterator[None]:
