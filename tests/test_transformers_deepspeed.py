@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import follow_job, on_policy
-from trainer_jobs import EXPERTS, assert_saved, make_trainer, save_base, train_off_and_on
+from trainer_jobs import assert_saved, make_trainer, save_base, train_off_and_on
 
 from mx_plugins import LayoutError
 from mx_plugins.testing.launch import RankLauncher
@@ -45,14 +45,6 @@ def test_zero_2_publishes_what_the_trainer_saves(ranks, url, tmp_path):
         assert "DeepSpeedEngine" in classes
 
 
-def refusal(folder, url, config):
-    trainer = make_trainer(folder, PublishCallback(**on_policy(url)), deepspeed=ZERO_1 | config)
-    with pytest.raises(LayoutError) as error:
-        trainer.train()
-    assert trainer.state.global_step == 0
-    return str(error.value)
-
-
 @pytest.mark.parametrize(
     ("config", "name"),
     [
@@ -61,6 +53,24 @@ def refusal(folder, url, config):
         ({"expert_parallel": {"enabled": True, "autoep_size": 2}}, "DeepSpeed's expert parallelism"),
     ],
 )
-def test_what_splits_the_weights_is_refused_on_every_rank(ranks, url, tmp_path, config, name):
-    save_base(tmp_path, **EXPERTS if "expert_parallel" in config else {})
-    assert all(message.startswith(name) for message in ranks.run(2, over_gloo, refusal, tmp_path, url, config))
+def test_what_splits_the_weights_is_refused_as_the_trainer_is_made(ranks, url, tmp_path, config, name):
+    save_base(tmp_path)
+    ranks.run(2, over_gloo, refuse_to_make, tmp_path, url, config, name)
+
+
+def refuse_to_make(folder, url, config, name):
+    with pytest.raises(LayoutError, match=name):
+        make_trainer(folder, PublishCallback(**on_policy(url)), deepspeed=ZERO_1 | config)
+
+
+def test_a_callback_that_is_added_later_refuses_zero_3_before_the_first_step(ranks, url, tmp_path):
+    save_base(tmp_path)
+    assert ranks.run(2, over_gloo, refuse_to_train, tmp_path, url) == [0, 0]
+
+
+def refuse_to_train(folder, url):
+    trainer = make_trainer(folder, deepspeed=AUTOMATIC | {"zero_optimization": {"stage": 3}})
+    trainer.add_callback(PublishCallback(**on_policy(url)))
+    with pytest.raises(LayoutError, match="DeepSpeed ZeRO-3"):
+        trainer.train()
+    return trainer.state.global_step

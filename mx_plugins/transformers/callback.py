@@ -48,6 +48,11 @@ class PublishCallback(TrainerCallback):
         """Set while a run is open."""
         self._metrics = MetricsCallback(self._current_metrics)
 
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Refuse a backend before it spends minutes on the model. `add_callback` comes too late for this event."""
+        if self.config.enabled:
+            refuse_inexact(args, optimizer=None)
+
     def on_train_begin(
         self,
         args: TrainingArguments,
