@@ -45,7 +45,7 @@ class PublishConfig:
     """How often the engine hooks publish. 0 turns step publishing off."""
 
     on_checkpoint: bool = False
-    """Also publish the weights of each saved checkpoint."""
+    """Also publish the weights of each saved checkpoint, and keep them for the readers that follow checkpoints."""
 
     staging: Literal["device", "host", "in_place"] = "device"
     """Where a version is kept for readers. `device`: a copy beside the weights. `host`: pinned host memory.

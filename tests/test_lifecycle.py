@@ -1,4 +1,4 @@
-"""Any interleaving of publishes, leases, expiry, lost answers and restarts, against the embedded server's rules."""
+"""Any interleaving of publishes, checkpoints, leases, expiry, lost answers and restarts, on the embedded server."""
 
 import random
 import time
@@ -16,11 +16,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from support import leased, publisher
 
 from mx_plugins import PublishError, Subscriber
-from mx_plugins.protocol import control, runs, server
+from mx_plugins.protocol import control, run_pb2, runs, server
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.rpc import CONTROL, Code, RpcError
 from mx_plugins.protocol.timing import Deadline
 from mx_plugins.publish import delta_encoder, delta_layout
+from mx_plugins.publish.checkpoint_holds import CheckpointHolds
 from mx_plugins.publish.coordinator import Coordinator
 from mx_plugins.publish.keeper import Keeper
 from mx_plugins.publish.leader import Busy, Leader
@@ -59,6 +60,7 @@ class Machine(RuleBasedStateMachine):
             patch.object(server, "_now", lambda plus_seconds=0: 1 + 1000 * (self.now + plus_seconds)),
             patch.object(server, "RETIRED_VERSIONS_KEPT", 3),
             patch("mx_plugins.subscribe.lease.time", monotonic=lambda: self.now),
+            patch("mx_plugins.publish.followers.time", monotonic=lambda: self.now),
             patch.object(runs, "_is_alive", lambda *_: False),
         ]
         for each in self.patches:
@@ -70,7 +72,15 @@ class Machine(RuleBasedStateMachine):
         record = RunRecord(self.ranks[0], "run", "here:1", holders, 1000)
         self.keeper = Keeper(self.coordinator, record, self, 5, 1000)
         self.keeper.request_round = lambda: self.keeper.do_round(inspect=False) or SimpleNamespace(is_set=lambda: True)
-        self.leader = Leader(self.coordinator, self.keeper, record, SimpleNamespace(during=lambda _: nullcontext()))
+        reminder = SimpleNamespace(during=lambda _: nullcontext())
+        self.holds = CheckpointHolds(self.coordinator, reminder, publishes_steps=True)
+        self.leader = Leader(self.coordinator, self.keeper, record, reminder, self.holds)
+        self.evaluator = run_pb2.Reader(id="evaluator", following=True, checkpoints=True)
+        self.evaluator_lives = False
+        self.saved = []
+        """The steps of the checkpoints that the evaluator has neither had nor been told of."""
+        self.promised = {}
+        """By step: the snapshots of those among them that must reach it."""
         self.bytes = [None] * buffers
         self.offered = {}
         """By version id: its buffer, and the number of its snapshot."""
@@ -83,6 +93,7 @@ class Machine(RuleBasedStateMachine):
         for uid, (used, _) in self.offered.items():
             if used == buffer and (old := self.service._entries.get(uid)):
                 assert old.version.state == pb.RELEASING and not old.live_leases()
+        assert self.bytes[buffer] not in self.promised.values() or self.bytes.count(self.bytes[buffer]) > 1
         if self.good is not None and self.bytes[buffer] == self.good:
             self.overwritten_for = number
         self.bytes[buffer] = number
@@ -134,12 +145,55 @@ class Machine(RuleBasedStateMachine):
             assert version.version_id not in self.offered
             assert idle is None or self.bytes[version.buffer] != self.good or self.good is None or self.released
             self.write(version.buffer, version.number)
+            self.last_published = (self.steps, version.number, bad_rank is None)
             for rank in range(2):
                 self.unstaged[rank].append((version, "NaN" * (rank == bad_rank)))
                 while staged and self.unstaged[rank]:
                     self.stage(rank)
 
     released = False
+    last_published = (None, None, False)
+
+    @precondition(lambda self: self.last_published[0] == self.steps and self.last_step_saved != self.steps)
+    @rule()
+    def save_a_checkpoint(self):
+        """Of the step that was just published. The evaluator does not come while the trainer waits for it."""
+        step, number, good = self.last_published
+        request = Request(step, Reason.CHECKPOINT)
+        coming = self.coordinator.versions(State.READY) + self.coordinator.expected()
+        self.holds.begin(request)
+        if not self.holds.wait_for_room(request, Deadline(0)):
+            assert len(self.saved) >= max(len(self.bytes) - 1, 1)
+            self.holds.make_room(request, 0)
+            stay = self.saved[-1:] if len(self.bytes) == 3 else []  # One buffer is for the steps, one for this.
+            self.promised = {each: self.promised[each] for each in stay if each in self.promised}
+        self.holds.end("")
+        self.saved.append(step)
+        self.last_step_saved = step
+        if self.evaluator_lives and good and any(each.number == number for each in coming) and not self.released:
+            self.promised[step] = number
+
+    last_step_saved = None
+
+    @rule()
+    def evaluator_reports(self):
+        self.evaluator_lives = True
+        self.coordinator.followers.report(self.evaluator, release_hold=True)
+
+    @precondition(lambda self: self.saved)
+    @rule()
+    def evaluator_takes_its_turn(self):
+        """Each checkpoint is given or named, once and in order. One that was promised is given."""
+        self.evaluator_reports()
+        missed, version = self.holds.next_turn(run_pb2.NextRequest(reader=self.evaluator, hold_seconds=5))
+        steps = [each.step for each in missed] + ([version.step] if version else [])
+        assert steps == self.saved[: len(steps)]
+        assert not self.promised.keys() & {each.step for each in missed}
+        if version:
+            assert self.bytes[version.buffer] == version.number == self.promised.pop(version.step, version.number)
+        del self.saved[: len(steps)]
+        self.evaluator.checkpoints_done += len(steps)
+        self.evaluator_reports()
 
     @precondition(lambda self: any(self.unstaged))
     @rule(rank=RANKS)
@@ -184,9 +238,14 @@ class Machine(RuleBasedStateMachine):
                 buffer, number = self.offered[uid]
                 assert self.bytes[buffer] == number
 
-    @rule(seconds=st.sampled_from([20, 31, 91]))
-    def wait(self, seconds):
+    @rule(seconds=st.sampled_from([20, 31, 91]), evaluator_dies=st.booleans())
+    def wait(self, seconds, evaluator_dies):
         self.now += seconds
+        if evaluator_dies:
+            self.evaluator_lives = False
+            self.promised = {}
+        elif self.evaluator_lives:
+            self.evaluator_reports()
 
     @rule(inspect=st.booleans())
     def keep(self, inspect):
@@ -199,6 +258,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def release(self):
         self.coordinator.release(self.good)
+        self.promised = {step: number for step, number in self.promised.items() if number != self.good}
         self.released = True
         self.keeper.do_round(inspect=False)
         if all(version.number != self.good for version in self.coordinator.versions()):
@@ -241,7 +301,7 @@ class Machine(RuleBasedStateMachine):
             assert max(self.ready_numbers()) >= self.good
 
     def teardown(self):
-        """Once all is quiet the last good weights are READY, and the next run finds and retires them."""
+        """Once all is quiet every checkpoint is dealt with and the last good weights are READY, until the next run."""
         try:
             self.faults = []
             for _ in range(4):
@@ -249,6 +309,10 @@ class Machine(RuleBasedStateMachine):
                     while self.unstaged[rank]:
                         self.stage(rank)
                 self.keep(True)
+            for _ in list(self.saved):
+                self.evaluator_takes_its_turn()
+            assert not self.saved
+            self.keep(True)
             self.the_last_good_weights_are_kept_until_certain_ones_replace_them()
             if self.good is not None and not self.released:
                 assert self.ready_numbers() == [self.good]

@@ -39,6 +39,8 @@ class Reader(Struct):
     bytes_saved: int
     changed_share: float | None
     """None if it was read in full."""
+    checkpoints: bool
+    """It follows checkpoints, and not steps."""
 
 
 class Status(Struct):
@@ -56,7 +58,7 @@ class Status(Struct):
     failures: int
     last_failure: str
     waiting_for: str
-    """Whom the trainer is waiting for under `max_lag_steps`, if anyone."""
+    """Whom the trainer is waiting for under `max_lag_steps` or to read a checkpoint, if anyone."""
 
 
 def read_status(control: Control) -> Status:
@@ -89,6 +91,7 @@ def read_status(control: Control) -> Status:
             last.bytes_read,
             last.bytes_saved,
             share,
+            each.checkpoints,
         )
 
     return Status(

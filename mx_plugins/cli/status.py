@@ -90,7 +90,9 @@ def _described(found: Status) -> Iterator[RenderableType]:
     for reader in found.readers:
         step = "" if reader.step is None else str(reader.step)
         pause = "" if reader.pause_seconds is None else f"{reader.pause_seconds * 1e3:.0f}"
-        follows = "yes" if reader.following else "no"
+        follows = "no"
+        if reader.following:
+            follows = "checkpoints" if reader.checkpoints else "yes"
         readers.add_row(reader.id, follows, step, f"{reader.silent_seconds:.0f}", pause, reader.error)
     yield readers if found.readers else "No readers"
     for reader in found.readers:

@@ -41,6 +41,7 @@ class PublishCallback(Callback):
                 bridge, context.model, context.optimizer, settings, lambda: self._after_step, cfg.model.vocab_size
             ),
             state.train_state.step,
+            saves=bool(cfg.checkpoint.save),
         )
 
     def on_train_step_end(self, context: CallbackContext) -> None:

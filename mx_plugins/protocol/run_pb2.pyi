@@ -51,21 +51,37 @@ class LastRead(_message.Message):
     changed_share: float
     def __init__(self, bytes_read: _Optional[int] = ..., bytes_saved: _Optional[int] = ..., changed_share: _Optional[float] = ...) -> None: ...
 
+class MissedCheckpoint(_message.Message):
+    __slots__ = ["index", "reason", "step"]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    reason: str
+    step: int
+    def __init__(self, index: _Optional[int] = ..., step: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
 class NextReply(_message.Message):
-    __slots__ = ["ended", "shards", "slots", "step", "trainer_seconds", "version_id"]
+    __slots__ = ["checkpoint", "ended", "missed", "refusal", "shards", "slots", "step", "trainer_seconds", "version_id"]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TRAINER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     VERSION_ID_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: int
     ended: bool
+    missed: _containers.RepeatedCompositeFieldContainer[MissedCheckpoint]
+    refusal: str
     shards: bytes
     slots: _containers.RepeatedScalarFieldContainer[str]
     step: int
     trainer_seconds: float
     version_id: str
-    def __init__(self, trainer_seconds: _Optional[float] = ..., ended: bool = ..., version_id: _Optional[str] = ..., step: _Optional[int] = ..., shards: _Optional[bytes] = ..., slots: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, trainer_seconds: _Optional[float] = ..., ended: bool = ..., version_id: _Optional[str] = ..., step: _Optional[int] = ..., shards: _Optional[bytes] = ..., slots: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[MissedCheckpoint, _Mapping]]] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class NextRequest(_message.Message):
     __slots__ = ["hold_seconds", "min_step", "newer", "reader", "run_id", "wait_seconds"]
@@ -140,23 +156,28 @@ class RankReply(_message.Message):
     def __init__(self, done: bool = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ["error", "following", "id", "installed", "last_read", "pause_seconds"]
+    __slots__ = ["checkpoints", "checkpoints_done", "error", "following", "id", "installed", "last_read", "pause_seconds"]
+    CHECKPOINTS_DONE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FOLLOWING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     INSTALLED_FIELD_NUMBER: _ClassVar[int]
     LAST_READ_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    checkpoints: bool
+    checkpoints_done: int
     error: str
     following: bool
     id: str
     installed: str
     last_read: LastRead
     pause_seconds: float
-    def __init__(self, id: _Optional[str] = ..., following: bool = ..., installed: _Optional[str] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ..., last_read: _Optional[_Union[LastRead, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., following: bool = ..., installed: _Optional[str] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ..., last_read: _Optional[_Union[LastRead, _Mapping]] = ..., checkpoints: bool = ..., checkpoints_done: _Optional[int] = ...) -> None: ...
 
 class ReaderStatus(_message.Message):
-    __slots__ = ["error", "following", "id", "last_read", "pause_seconds", "silent_seconds", "step"]
+    __slots__ = ["checkpoints", "error", "following", "id", "last_read", "pause_seconds", "silent_seconds", "step"]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     FOLLOWING_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +185,7 @@ class ReaderStatus(_message.Message):
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    checkpoints: bool
     error: str
     following: bool
     id: str
@@ -171,7 +193,7 @@ class ReaderStatus(_message.Message):
     pause_seconds: float
     silent_seconds: float
     step: int
-    def __init__(self, id: _Optional[str] = ..., following: bool = ..., step: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ..., last_read: _Optional[_Union[LastRead, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., following: bool = ..., step: _Optional[int] = ..., silent_seconds: _Optional[float] = ..., error: _Optional[str] = ..., pause_seconds: _Optional[float] = ..., last_read: _Optional[_Union[LastRead, _Mapping]] = ..., checkpoints: bool = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ["number", "secret"]
@@ -204,6 +226,28 @@ class RestartedRequest(_message.Message):
     SECRET_FIELD_NUMBER: _ClassVar[int]
     secret: str
     def __init__(self, secret: _Optional[str] = ...) -> None: ...
+
+class SavedReply(_message.Message):
+    __slots__ = ["closing", "last_step", "steps"]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    closing: bool
+    last_step: int
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, steps: _Optional[_Iterable[int]] = ..., closing: bool = ..., last_step: _Optional[int] = ...) -> None: ...
+
+class SavedRequest(_message.Message):
+    __slots__ = ["known", "knows_closing", "run_id", "wait_seconds"]
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_CLOSING_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    known: int
+    knows_closing: bool
+    run_id: str
+    wait_seconds: float
+    def __init__(self, run_id: _Optional[str] = ..., known: _Optional[int] = ..., knows_closing: bool = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class ServesReply(_message.Message):
     __slots__ = ["number", "run_id", "step"]

@@ -95,7 +95,7 @@ class Ranks:
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             # The default device listens wherever the host's name points, even in a job that is all on loopback.
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
-            # Long enough for rank 0 to run out its own wait and say so.
+            # Long enough for rank 0 to run out its own waits, for a kept checkpoint and then for a buffer, and say so.
             options._timeout = timedelta(seconds=2 * timeout + 10)
             with self._waiting_for("the other ranks"):
                 self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, options)

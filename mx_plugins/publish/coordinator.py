@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mx_plugins.publish.blame import by_rank
+from mx_plugins.publish.checkpoints import Checkpoints
 from mx_plugins.publish.followers import Followers
 from mx_plugins.publish.history import History
 from mx_plugins.publish.versions import (
@@ -29,11 +30,12 @@ class Coordinator:
     Every method takes the one lock, `changed`. Callers that need several answers to agree may hold it themselves.
     """
 
-    def __init__(self, buffers: int) -> None:
+    def __init__(self, buffers: int, no_checkpoints: str = "") -> None:
         self.changed = threading.Condition()
         self.has_chores = threading.Event()
         """Wakes the keeper."""
-        self.followers = Followers(self.changed, self._hold_released)
+        self.checkpoints = Checkpoints(no_checkpoints)
+        self.followers = Followers(self.changed, self._hold_released, self.checkpoints)
         self.history = History()
         self.buffers = buffers
         self.manifests_as_bound = True
@@ -57,13 +59,20 @@ class Coordinator:
             return self.versions(*PENDING) + self._owed
 
     def watch(self, watcher: Callable[[], None]) -> None:
-        """Call `watcher` at each change of a version, until `unwatch`. It must not wait."""
+        """Call `watcher` at each `notify`, until `unwatch`. It must not wait."""
         with self.changed:
             self._watchers.add(watcher)
 
     def unwatch(self, watcher: Callable[[], None]) -> None:
         with self.changed:
             self._watchers.discard(watcher)
+
+    def notify(self) -> None:
+        """Wake all who wait. Every change of a version does."""
+        with self.changed:
+            self.changed.notify_all()
+            for watcher in self._watchers:
+                watcher()
 
     # Starting a version.
 
@@ -104,6 +113,7 @@ class Coordinator:
             buffer=buffer,
             retirer=Retirer.DRIVER if request.driver_version else Retirer.RUN,
         )
+        self.checkpoints.assign(version.number)
         self.followers.expect(version)
         if not self._spare_ids:
             self.has_chores.set()
@@ -118,7 +128,7 @@ class Coordinator:
 
     def _may_displace(self, version: Version) -> bool:
         sharers = [each for each in self.versions() if version.buffer in each.occupied]
-        unheld = not self.followers.is_held(version.version_id)
+        unheld = not self.followers.is_held(version)
         return version.state is State.READY and version.retirer is Retirer.RUN and len(sharers) == 1 and unheld
 
     def withdraw_newest(self) -> Version | None:
@@ -175,7 +185,7 @@ class Coordinator:
                 version = self._change(version, State.READY, buffer=buffer, move_to=None, moved_to=None)
                 if self.history.note_good(version):
                     self.followers.offer(version)
-                self._owed = [each for each in self._owed if each.number > version.number]
+                self._owed = [each for each in self._owed if each.number != version.number and self._is_needed(each)]
                 self.sweep()
 
     def note_fault(self, version_id: str, rank: int, fault: Fault) -> None:
@@ -231,10 +241,10 @@ class Coordinator:
             return dropped
 
     def sweep(self) -> bool:
-        """Withdraw the unwanted versions that no reader is about to lease. Returns whether some must wait for one."""
+        """Withdraw the unwanted versions that no reader holds. Returns whether some must wait for one."""
         with self.changed:
             unwanted = [each for each in self.versions(State.READY) if self._is_unwanted(each)]
-            held = [each for each in unwanted if self.followers.is_held(each.version_id)]
+            held = [each for each in unwanted if self.followers.is_held(each)]
             for version in unwanted:
                 if version not in held:
                     self._withdraw(version)
@@ -244,6 +254,10 @@ class Coordinator:
         if version.retirer is Retirer.DRIVER:
             return False
         return version.retirer is Retirer.NOBODY or self.history.is_superseded(version)
+
+    def _is_needed(self, version: Version) -> bool:
+        """Whether its bytes are worth offering again: nothing newer is READY, or it is a checkpoint that is kept."""
+        return not self.history.is_superseded(version) or bool(self.followers.awaiting(version.number))
 
     def reissue(self) -> None:
         """Give the owed snapshots new versions, as far as there are ids."""
@@ -288,7 +302,8 @@ class Coordinator:
 
     def _leaves_nothing_ready(self, version: Version) -> bool:
         """Whether losing it would leave the run without a version for a whole step."""
-        return version.retirer is Retirer.RUN and bool(self.history.last_good) and not self.versions(State.READY)
+        current = [each for each in self.versions(State.READY) if not self.history.is_superseded(each)]
+        return version.retirer is Retirer.RUN and bool(self.history.last_good) and not current
 
     def conclude(self, version_id: str, faults: Mapping[int, Fault]) -> None:
         """End a version that will not be READY, given what the ranks have said of it."""
@@ -313,8 +328,9 @@ class Coordinator:
             version = self._find(version_id, State.READY, *PENDING)
             if version is None:
                 return
-            wanted = version.retirer is Retirer.RUN and not self.history.is_superseded(version)
-            if wanted and (version.state is State.READY or version.insist):
+            wanted = version.retirer is Retirer.RUN and self._is_needed(version)
+            insist = version.insist or self.checkpoints.of_snapshot(version.number) is not None
+            if wanted and (version.state is State.READY or insist):
                 self.restore(self._withdraw(version))
             elif version.state is State.READY:
                 self._withdraw(version)
@@ -356,9 +372,7 @@ class Coordinator:
         if version.state is State.FREED:
             del self._versions[version.version_id]
         self.history.record(version)
-        self.changed.notify_all()
-        for watcher in self._watchers:
-            watcher()
+        self.notify()
         return version
 
 

@@ -1,5 +1,6 @@
 """Rank 0's record of its readers: what each has installed, waits for and is about to lease."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from mx_plugins.protocol import run_pb2 as pb
 from mx_plugins.protocol.control import HEARTBEAT
+from mx_plugins.publish.checkpoints import Checkpoints
 from mx_plugins.publish.versions import Snapshot, Version
 
 READER_TTL = 3 * HEARTBEAT
@@ -16,6 +18,8 @@ FORGET_AFTER = 40 * READER_TTL
 LONGEST_READ = 300.0
 LONGEST_HOLD = 60.0
 IDS_KEPT = 1024
+FINDING_SECONDS = 1.0
+"""A reader that waits for a run finds it within this time. Until then, checkpoints are kept in case one comes."""
 
 
 class Poll(NamedTuple):
@@ -38,6 +42,7 @@ class _Reader:
     held_until: float = 0.0
     """Until then that version stays READY, so that the reader can lease it."""
     knows_end: bool = False
+    checkpoints_done: int = 0
 
     def has(self, snapshot: Snapshot) -> bool:
         return self.installed is not None and self.installed.number >= snapshot.number
@@ -49,19 +54,25 @@ class _Reader:
 class Followers:
     """All readers that have spoken to rank 0. It shares the coordinator's lock, and notifies it of every report."""
 
-    def __init__(self, changed: threading.Condition, on_hold_released: Callable[[str], None]) -> None:
+    def __init__(
+        self, changed: threading.Condition, on_hold_released: Callable[[str], None], checkpoints: Checkpoints
+    ) -> None:
         self._changed = changed
+        self._checkpoints = checkpoints
         self._on_hold_released = on_hold_released
         self._readers: dict[str, _Reader] = {}
         self._snapshots: dict[str, Snapshot] = {}
         self._offered: Version | None = None
-        self._ended = False
+        self._found_by = math.inf
+        self.ended = False
+        """Nothing newer will come."""
         self._next_sweep = time.monotonic() + FORGET_AFTER
 
     # For the coordinator, which holds the lock.
 
     def expect(self, version: Version) -> None:
         """Readers may report this version from now on."""
+        self._found_by = min(self._found_by, time.monotonic() + FINDING_SECONDS)
         self._snapshots[version.version_id] = version.snapshot
         if len(self._snapshots) > IDS_KEPT:
             del self._snapshots[next(iter(self._snapshots))]
@@ -76,10 +87,29 @@ class Followers:
         if self._offered and self._offered.version_id == version_id:
             self._offered = None
 
-    def is_held(self, version_id: str) -> bool:
+    def is_held(self, version: Version) -> bool:
+        """Whether a reader is about to lease it, or it is a checkpoint that a follower has yet to read."""
         now = time.monotonic()
         holding = (reader.given for reader in self._readers.values() if reader.held_until > now)
-        return any(version is not None and version.version_id == version_id for version in holding)
+        given = any(each is not None and each.version_id == version.version_id for each in holding)
+        return given or bool(self.awaiting(version.number))
+
+    def awaiting(self, number: int) -> list[str]:
+        """The live followers for which a snapshot is kept, as a checkpoint that they have yet to read."""
+        with self._changed:
+            checkpoint = self._checkpoints.of_snapshot(number)
+            if checkpoint is None or checkpoint.loss:
+                return []
+            if time.monotonic() < self._found_by and not any(
+                each.report.checkpoints for each in self._readers.values()
+            ):
+                return ["any reader that has yet to find this run"]
+            return [name for name, done in self.checkpoints_done().items() if done < checkpoint.index]
+
+    def checkpoints_done(self) -> dict[str, int]:
+        """For each live follower of checkpoints, how many it has dealt with."""
+        with self._changed:
+            return {name: each.checkpoints_done for name, each in self._followers().items() if each.report.checkpoints}
 
     def may_be_reading(self, version_id: str) -> bool:
         """Whether a reader was given it and has not reported back. One that does not follow is silent as it reads."""
@@ -95,18 +125,19 @@ class Followers:
     # For the waits of the training thread.
 
     def behind(self, is_recent: Callable[[Snapshot], bool]) -> list[str]:
-        """Who must yet install recent weights: every follower, and at least one reader."""
+        """Who must yet install recent weights: every follower of steps, and at least one reader."""
         with self._changed:
-            current = {name for name, each in self._readers.items() if each.installed and is_recent(each.installed)}
-            late = [name for name in self._followers() if name not in current]
+            readers = {name: each for name, each in self._readers.items() if not each.report.checkpoints}
+            current = {name for name, each in readers.items() if each.installed and is_recent(each.installed)}
+            late = [name for name in self._followers() if name in readers and name not in current]
             if late or current:
                 return late
-            return list(self._readers) or ["a first reader"]
+            return list(readers) or ["a first reader"]
 
     def end(self) -> None:
         """Tell readers that nothing newer will come."""
         with self._changed:
-            self._ended = True
+            self.ended = True
             self.hang_up()
 
     def hang_up(self) -> None:
@@ -130,7 +161,7 @@ class Followers:
             self._release_hold(reader)
             reader.poll = poll
             self._give(reader)
-            return reader.given is not None or self._ended
+            return reader.given is not None or self.ended
 
     def end_poll(self, poll: Poll) -> Version | None:
         """Returns the version that the reader was given meanwhile, if any."""
@@ -139,6 +170,27 @@ class Followers:
             if reader.poll is poll:  # It may have given this one up, and sent another.
                 reader.poll = None
             return reader.given
+
+    def give(self, request: pb.NextRequest, version: Version) -> None:
+        """Hold a READY version for a reader that has just reported, so that it can lease it."""
+        with self._changed:
+            reader = self._readers[request.reader.id]
+            reader.given = version
+            reader.held_until = time.monotonic() + min(request.hold_seconds, LONGEST_HOLD)
+
+    def give_final(self, request: pb.NextRequest) -> Version | None:
+        """`give` a follower of checkpoints the last version of a closing run, if it needs that."""
+        with self._changed:
+            version = self._final_for(self._readers[request.reader.id], request.newer)
+            if version:
+                self.give(request, version)
+            return version
+
+    def _final_for(self, reader: _Reader, newer: bool) -> Version | None:
+        version = self._offered
+        if not self.ended or version is None or self._checkpoints.of_snapshot(version.number):
+            return None
+        return None if newer and reader.has(version.snapshot) else version
 
     def report(self, report: pb.Reader, *, release_hold: bool) -> Snapshot | None:
         """Returns the snapshot that the reader says it has, if that is one of this run's."""
@@ -152,7 +204,11 @@ class Followers:
         """Whether the run is closing, and has nothing newer for this reader. The reader must be told."""
         with self._changed:
             reader = self._readers[reader_id]
-            reader.knows_end = self._ended and (self._offered is None or reader.has(self._offered.snapshot))
+            if reader.report.checkpoints:
+                has_all = reader.checkpoints_done >= len(self._checkpoints) and not self._final_for(reader, newer=True)
+            else:
+                has_all = self._offered is None or reader.has(self._offered.snapshot)
+            reader.knows_end = self.ended and has_all
             if reader.knows_end:
                 self._changed.notify_all()
             return reader.knows_end
@@ -169,6 +225,7 @@ class Followers:
                     error=reader.report.error,
                     pause_seconds=reader.report.pause_seconds,
                     last_read=reader.report.last_read,
+                    checkpoints=reader.report.checkpoints,
                 )
                 for name, reader in self._readers.items()
                 if reader.report.following or now - reader.seen < READER_TTL
@@ -189,6 +246,7 @@ class Followers:
         installed = self._snapshots.get(report.installed)
         if installed and not reader.has(installed):  # Its heartbeat's report may arrive after a newer one.
             reader.installed = installed
+        reader.checkpoints_done = max(reader.checkpoints_done, report.checkpoints_done)
         self._changed.notify_all()
         return reader
 
@@ -202,8 +260,7 @@ class Followers:
         if poll.request.HasField("min_step") and version.step < poll.request.min_step:
             return
         reader.poll = None
-        reader.given = version
-        reader.held_until = time.monotonic() + min(poll.request.hold_seconds, LONGEST_HOLD)
+        self.give(poll.request, version)
         poll.wake()
 
     def _release_hold(self, reader: _Reader) -> None:

@@ -9,6 +9,7 @@ from mx_plugins.protocol.control import CALL_TIMEOUT
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.runs import NameTaken
 from mx_plugins.protocol.timing import Deadline, Reminder
+from mx_plugins.publish.checkpoint_holds import CheckpointHolds
 from mx_plugins.publish.coordinator import Coordinator
 from mx_plugins.publish.keeper import Keeper
 from mx_plugins.publish.run_record import RunRecord, already_used
@@ -34,7 +35,10 @@ class Busy(PublishError):
 class Leader:
     """Waits on the coordinator, and never on a call of its own, except to check an orchestrator's version."""
 
-    def __init__(self, coordinator: Coordinator, keeper: Keeper, record: RunRecord, reminder: Reminder) -> None:
+    def __init__(
+        self, coordinator: Coordinator, keeper: Keeper, record: RunRecord, reminder: Reminder, holds: CheckpointHolds
+    ) -> None:
+        self._holds = holds
         self._coordinator = coordinator
         self._keeper = keeper
         self._record = record
@@ -237,15 +241,18 @@ class Leader:
             return ["the orchestrator's missing release"]
         with self._coordinator.changed:
             reading = self._coordinator.followers.reading()
-        if names := [name for name, given in reading.items() if given.version_id == version.version_id]:
-            return names
+        names = [name for name, given in reading.items() if given.version_id == version.version_id]
+        if version.state is State.READY:
+            names += self._coordinator.followers.awaiting(version.number)
+        if names:
+            return list(dict.fromkeys(names))
         if version.state is State.LEASED:
             return ["a reader's lease"]
         return [] if version.state is State.READY else [f"the control plane at {self._control.address}"]
 
     def lagging(self) -> list[str]:
         """The readers that the trainer is waiting for just now."""
-        return self._lagging()
+        return self._lagging() or self._holds.awaited()
 
     # Waiting for readers.
 
@@ -277,8 +284,11 @@ class Leader:
                 outage = f". {self._keeper.outage}" if self._keeper.outage else ""
                 raise WaitTimeout(f"max_lag_steps: waited {deadline.seconds:g} s for {awaited()}{outage}")
 
-    def drain(self, deadline: Deadline) -> None:
-        """Let the last version turn READY, followers install it, and readers finish."""
+    def drain(self, deadline: Deadline) -> bool:
+        """Let the last version turn READY, followers install it, and readers finish.
+
+        Returns false if it is to be called again, with a new deadline: a follower gets one for each checkpoint.
+        """
         coordinator = self._coordinator
 
         def settled() -> bool:
@@ -296,11 +306,10 @@ class Leader:
         for failure in self.take_failures():
             logger.warning("%s", failure)
         coordinator.followers.end()
-        unfinished = coordinator.followers.unfinished
-        with self._reminder.during(lambda: f"Closing waits for {listing(unfinished())} to install the last version"):
-            if not self._wait(lambda: not unfinished(), deadline):
-                late = listing(unfinished())
-                logger.warning("Closing after %g s, before %s had the last version", deadline.seconds, late)
+        coordinator.notify()
+        if not self._wait_for_followers(deadline):
+            return False
+        self._holds.give_up_all()
         coordinator.release(None)
 
         def over() -> bool:
@@ -310,3 +319,21 @@ class Leader:
             self._wait(over, deadline)
         if coordinator.versions():
             logger.warning("Closing with versions still in use: %s", unfreed())
+        return True
+
+    def _wait_for_followers(self, deadline: Deadline) -> bool:
+        """Until they have the last version, or the time is up. Returns false as soon as one has read a checkpoint."""
+        followers = self._coordinator.followers
+        unfinished = followers.unfinished
+        before = followers.checkpoints_done()
+
+        def has_moved_on() -> bool:
+            return any(done > before.get(name, done) for name, done in followers.checkpoints_done().items())
+
+        with self._reminder.during(lambda: f"Closing waits for {listing(unfinished())} to install the last version"):
+            self._wait(lambda: not unfinished() or has_moved_on(), deadline)
+        if late := unfinished():
+            if has_moved_on() and deadline.left():
+                return False
+            logger.warning("Closing after %g s, before %s had the last version", deadline.seconds, listing(late))
+        return True

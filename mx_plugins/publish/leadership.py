@@ -9,6 +9,7 @@ from mx_plugins.protocol.control import Control
 from mx_plugins.protocol.polling import PollingServer
 from mx_plugins.protocol.rpc import RUN
 from mx_plugins.protocol.timing import Reminder
+from mx_plugins.publish.checkpoint_holds import CheckpointHolds
 from mx_plugins.publish.coordinator import Coordinator
 from mx_plugins.publish.crash_cleanup import CrashCleanup
 from mx_plugins.publish.keeper import Keeper
@@ -35,8 +36,11 @@ class Leadership:
         timeout: float,
         reminder: Reminder,
         outlived: bool,
+        publishes_steps: bool,
+        no_checkpoints: str,
     ) -> None:
-        self.coordinator = Coordinator(buffers)
+        self.coordinator = Coordinator(buffers, no_checkpoints)
+        self.holds = CheckpointHolds(self.coordinator, reminder, publishes_steps=publishes_steps)
         self._run: Run | None = None
         self._cleanup: CrashCleanup | None = None
         with ExitStack() as resources:
@@ -46,8 +50,10 @@ class Leadership:
                 self._record = RunRecord(control, run_id, self.endpoint, holders, timeout)
             ranks = resources.enter_context(closing(RankCalls(holders, secret)))
             self._keeper = Keeper(self.coordinator, self._record, ranks, interval, timeout)
-            self.leader = Leader(self.coordinator, self._keeper, self._record, reminder)
-            self._run = Run(secret, self.coordinator, self._keeper, self.leader, self._record.slot_ranks, shards)
+            self.leader = Leader(self.coordinator, self._keeper, self._record, reminder, self.holds)
+            self._run = Run(
+                secret, self.coordinator, self._keeper, self.leader, self.holds, self._record.slot_ranks, shards
+            )
             if outlived:
                 self._cleanup = CrashCleanup(control.address, control.model_name, run_id)
                 resources.callback(self._cleanup.dismiss)
@@ -73,5 +79,6 @@ class Leadership:
         self._run = None
         self._keeper.stop()
         self.coordinator.followers.hang_up()
+        self.coordinator.notify()
         self._resources.close()
         self._keeper.join(PARTING_TIMEOUT)

@@ -22,6 +22,7 @@ from mx_plugins.layout.binding import Binding
 from mx_plugins.protocol import run_pb2
 from mx_plugins.protocol.timing import LONG_POLL, WARNING_INTERVAL, Deadline
 from mx_plugins.publish import parting, startup
+from mx_plugins.publish.checkpoints import why_no_checkpoints
 from mx_plugins.publish.collectives import CollectiveError
 from mx_plugins.publish.publication import Pending, Publication
 from mx_plugins.publish.rounds import Action, Round, Rounds
@@ -132,7 +133,9 @@ class Publisher:
         row_parallel = clean("row_parallel", row_parallel, Texts)
         return self.attach(lambda: bind_plain(tensors, self.config, keep_fp32, row_parallel))
 
-    def publish(self, step: int, *, version_id: str | None = None, wait: bool = True) -> Publication:
+    def publish(
+        self, step: int, *, version_id: str | None = None, wait: bool = True, checkpoint: bool = False
+    ) -> Publication:
         """Publish the weights as they are now. On return they may change, except under `staging="in_place"`.
 
         Args:
@@ -140,10 +143,16 @@ class Publisher:
             version_id: An orchestrator's version to fill, in place of one of the run's own.
             wait: Whether to wait while readers hold every buffer or the control plane is down. Otherwise the step is
                 skipped then. It always waits if `max_lag_steps` is set, and then also for the readers.
+            checkpoint: You have saved this step, so keep it for each `follow(checkpoints=True)` until that has read it.
+                It needs the setting `on_checkpoint`, and always waits.
         """
         try:
-            wait = clean("wait", wait, bool) or self.config.max_lag_steps is not None
-            request = Request(clean("step", step, Step), Reason.REQUIRED_STEP if wait else Reason.STEP, version_id)
+            saved = clean("checkpoint", checkpoint, bool)
+            if saved and self.config.enabled and (fix := why_no_checkpoints(self.config)):
+                raise ConfigError(f"to publish with checkpoint=True, {fix}")
+            wait = clean("wait", wait, bool) or saved or self.config.max_lag_steps is not None
+            reason = Reason.REQUIRED_STEP if wait else Reason.STEP
+            request = Request(clean("step", step, Step), reason, version_id, saved=saved)
         except ConfigError as error:
             request = Request(0, Reason.STEP, problem=error)
         attempt = self.attempt(request)
@@ -177,15 +186,18 @@ class Publisher:
 
     # For the engines' hooks.
 
-    def attach(self, binding: Callable[[], Binding]) -> str | None:
-        """`bind`, given a function that traces the model. An error in it on any rank is raised on all."""
+    def attach(self, binding: Callable[[], Binding], *, saves: bool = True) -> str | None:
+        """`bind`, given a function that traces the model. An error in it on any rank is raised on all.
+
+        `saves` is false if the engine will save no checkpoint, which a reader that asks for them is then told.
+        """
         if self._bound:
             raise MxError("this publisher is already bound; make a new one to publish other tensors")
         if not self.config.enabled:
             self._bound = True
             return None
         with ExitStack() as resources:
-            parts = startup.start(self.config, self._group, binding, resources)
+            parts = startup.start(self.config, self._group, binding, resources, saves=saves)
             self._running = _Running(
                 parts, Rounds(self.config, parts), Courier(self.config.timeout), resources.pop_all()
             )
@@ -329,8 +341,15 @@ class Publisher:
 
 def _wind_down(parts: Parts, caller: Caller) -> None:
     """Rank 0 keeps its services until the others have left, since it may host the control plane."""
+
+    def drain() -> bool:
+        assert parts.leadership
+        return parts.leadership.leader.drain(caller.deadline())
+
     parts.ranks.together(lambda: None)
-    parts.ranks.lead(lambda: parts.leadership.leader.drain(caller.deadline()) if parts.leadership else None, None)
+    drained = False
+    while not drained:
+        drained = parts.ranks.lead(drain, bool)
     parts.ranks.together(lambda: _retire(parts, Deadline(0)))
 
 

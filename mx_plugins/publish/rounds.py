@@ -62,7 +62,8 @@ class Round(NamedTuple):
 class Rounds:
     """Runs on the courier's thread, and has the caller's do whatever touches the model.
 
-    1. Rank 0 picks a buffer. If only the newest version's is left, all ranks first rehearse.
+    1. Rank 0 waits if kept checkpoints leave no buffer, and picks one. If only the newest version's is left, all ranks
+       first rehearse.
     2. Each rank enqueues its copy on the training stream. At a job's start they also run the checks.
     3. In the background each waits for its copy, checks it, and records its shard.
     """
@@ -86,6 +87,23 @@ class Rounds:
     def run(self, request: Request, caller: Caller) -> Round:
         """Raises only what stops the job: `CollectiveError` and `MismatchError`."""
         started = time.perf_counter()
+        leadership = self._parts.leadership
+        if leadership is None or request.problem:
+            return self._run(request, caller, started)
+        holds = leadership.holds
+        holds.begin(request)
+        error = "the job has failed"
+        try:
+            patience = caller.deadline()
+            if not holds.wait_for_room(request, patience) and not caller.interrupted:
+                holds.make_room(request, patience.seconds)
+            outcome = self._run(request, caller, started)
+            error = describe(outcome.error) if outcome.error else ""
+            return outcome
+        finally:
+            holds.end(error)
+
+    def _run(self, request: Request, caller: Caller, started: float) -> Round:
         deadline = caller.deadline()
         failure = None
         try:

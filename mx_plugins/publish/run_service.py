@@ -5,7 +5,7 @@ import hmac
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mx_plugins.errors import listing
 from mx_plugins.protocol import refit_pb2
@@ -13,11 +13,14 @@ from mx_plugins.protocol import run_pb2 as pb
 from mx_plugins.protocol.rpc import Code, RpcError
 from mx_plugins.protocol.runs import NameTaken
 from mx_plugins.protocol.timing import LONG_POLL, Deadline
+from mx_plugins.publish.checkpoint_holds import MOST_NAMED, CheckpointHolds
 from mx_plugins.publish.coordinator import Coordinator
 from mx_plugins.publish.followers import Poll
 from mx_plugins.publish.keeper import Keeper
 from mx_plugins.publish.leader import Leader
 from mx_plugins.publish.versions import PENDING, Fault, State, Version
+
+T = TypeVar("T")
 
 
 class Run(NamedTuple):
@@ -27,6 +30,7 @@ class Run(NamedTuple):
     coordinator: Coordinator
     keeper: Keeper
     leader: Leader
+    holds: CheckpointHolds
     slot_ranks: Mapping[str, int]
     shards: Sequence[Sequence[refit_pb2.Shard]]
     """For each buffer, every slot's shard record without its version id. Empty if readers must list them."""
@@ -56,6 +60,21 @@ class _Signal:
 
 def _bounded(seconds: float) -> float:
     return min(seconds, LONG_POLL) if seconds > 0 else 0.0
+
+
+async def _look_until(
+    coordinator: Coordinator, look: Callable[[], T], is_news: Callable[[T], object], seconds: float
+) -> T:
+    """Call `look` now and at each change, until it returns news or the time is up."""
+    signal = _Signal()
+    deadline = Deadline(_bounded(seconds))
+    coordinator.watch(signal.send)
+    try:
+        while not is_news(found := look()) and deadline.left():
+            await signal.wait(deadline.left())
+        return found
+    finally:
+        coordinator.unwatch(signal.send)
 
 
 class RunService:
@@ -92,14 +111,27 @@ class RunService:
             version = followers.end_poll(poll)
         if version is None:
             return pb.NextReply(ended=followers.tell_end(request.reader.id))
-        reply = pb.NextReply(version_id=version.version_id, step=version.step, trainer_seconds=version.trainer_seconds)
-        if run.shards and run.coordinator.manifests_as_bound and version.buffer is not None:
-            listed = refit_pb2.ListShardsReply(shards=run.shards[version.buffer])
-            for shard in listed.shards:
-                shard.version_id = version.version_id
-            reply.shards = listed.SerializeToString()
-            reply.slots.extend(sorted(run.slot_ranks))
-        return reply
+        return _offer(run, version)
+
+    async def NextCheckpoint(self, request: pb.NextRequest) -> pb.NextReply:
+        coordinator = self._for_reader(request.run_id).coordinator
+        if refusal := coordinator.checkpoints.refusal:
+            return pb.NextReply(refusal=refusal)
+        coordinator.followers.report(request.reader, release_hold=True)
+        return await _look_until(
+            coordinator,
+            lambda: _next_checkpoint(self._for_reader(request.run_id), request),
+            lambda reply: reply.version_id or reply.missed or reply.ended,
+            request.wait_seconds,
+        )
+
+    async def Saved(self, request: pb.SavedRequest) -> pb.SavedReply:
+        return await _look_until(
+            self._for_reader(request.run_id).coordinator,
+            lambda: _saved(self._for_reader(request.run_id).coordinator, request.known),
+            lambda reply: reply.steps or reply.closing != request.knows_closing,
+            request.wait_seconds,
+        )
 
     async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
         if not request.reader.id and request.run_id == self._run_id:
@@ -137,15 +169,9 @@ class RunService:
 
     async def Outcome(self, request: pb.OutcomeRequest) -> pb.OutcomeReply:
         run = self._for_rank(request.secret)
-        signal = _Signal()
-        deadline = Deadline(_bounded(request.wait_seconds))
-        run.coordinator.watch(signal.send)
-        try:
-            while not (reply := _outcome(run, request)).reached and deadline.left():
-                await signal.wait(deadline.left())
-            return reply
-        finally:
-            run.coordinator.unwatch(signal.send)
+        return await _look_until(
+            run.coordinator, lambda: _outcome(run, request), lambda reply: reply.reached, request.wait_seconds
+        )
 
     async def Release(self, request: pb.ReleaseRequest) -> pb.Empty:
         self._for_rank(request.secret).coordinator.release(request.number)
@@ -159,6 +185,37 @@ class RunService:
     async def Restarted(self, request: pb.RestartedRequest) -> pb.Empty:
         self._for_rank(request.secret).coordinator.note_new_manifests()
         return pb.Empty()
+
+
+def _offer(run: Run, version: Version) -> pb.NextReply:
+    reply = pb.NextReply(version_id=version.version_id, step=version.step, trainer_seconds=version.trainer_seconds)
+    with run.coordinator.changed:
+        if checkpoint := run.coordinator.checkpoints.of_snapshot(version.number):
+            reply.checkpoint = checkpoint.index
+    if run.shards and run.coordinator.manifests_as_bound and version.buffer is not None:
+        listed = refit_pb2.ListShardsReply(shards=run.shards[version.buffer])
+        for shard in listed.shards:
+            shard.version_id = version.version_id
+        reply.shards = listed.SerializeToString()
+        reply.slots.extend(sorted(run.slot_ranks))
+    return reply
+
+
+def _next_checkpoint(run: Run, request: pb.NextRequest) -> pb.NextReply:
+    missed, version = run.holds.next_turn(request)
+    reply = _offer(run, version) if version else pb.NextReply()
+    reply.missed.extend(missed)
+    if not version and not missed:
+        reply.ended = run.coordinator.followers.tell_end(request.reader.id)
+    return reply
+
+
+def _saved(coordinator: Coordinator, known: int) -> pb.SavedReply:
+    with coordinator.changed:
+        steps = [checkpoint.step for checkpoint in coordinator.checkpoints.after(known, MOST_NAMED)]
+        closing = coordinator.followers.ended
+        last = coordinator.history.last_good
+        return pb.SavedReply(steps=steps, closing=closing, last_step=last.step if closing and last else None)
 
 
 def _outcome(run: Run, request: pb.OutcomeRequest) -> pb.OutcomeReply:

@@ -29,9 +29,9 @@ class Schedule:
         """The last step that was due was skipped."""
         self._last: Publication | None = None
 
-    def start(self, binding: Callable[[], Binding], step: int) -> None:
-        """Bind, and publish the fresh or resumed weights."""
-        self.publisher.attach(binding)
+    def start(self, binding: Callable[[], Binding], step: int, *, saves: bool = True) -> None:
+        """Bind, and publish the fresh or resumed weights. `saves` is false if the engine will save no checkpoint."""
+        self.publisher.attach(binding, saves=saves)
         self._advance(step, Reason.START)
 
     def after_step(self, step: int) -> None:

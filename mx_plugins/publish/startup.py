@@ -23,6 +23,7 @@ from mx_plugins.protocol.control import HEARTBEAT, Control
 from mx_plugins.protocol.rpc import RpcError
 from mx_plugins.protocol.server import ControlServer
 from mx_plugins.protocol.timing import Heartbeat, Reminder
+from mx_plugins.publish.checkpoints import why_no_checkpoints
 from mx_plugins.publish.collectives import Ranks
 from mx_plugins.publish.leader_link import LeaderLink
 from mx_plugins.publish.leadership import Leadership
@@ -78,10 +79,15 @@ class _Readiness(NamedTuple):
 
 
 def start(
-    config: PublishConfig, group: dist.ProcessGroup | None, binding: Callable[[], Binding], resources: ExitStack
+    config: PublishConfig,
+    group: dist.ProcessGroup | None,
+    binding: Callable[[], Binding],
+    resources: ExitStack,
+    *,
+    saves: bool,
 ) -> Parts:
     """Collective, and fails on all ranks or none. Whatever must be closed is put on `resources`."""
-    return _Startup(config, group, resources).run(binding)
+    return _Startup(config, group, resources, saves).run(binding)
 
 
 class _Startup:
@@ -93,8 +99,11 @@ class _Startup:
     4. Every rank allocates its buffers and serves them. Rank 0 announces the run.
     """
 
-    def __init__(self, config: PublishConfig, group: dist.ProcessGroup | None, resources: ExitStack) -> None:
+    def __init__(
+        self, config: PublishConfig, group: dist.ProcessGroup | None, resources: ExitStack, saves: bool
+    ) -> None:
         self._config = config
+        self._saves = saves
         self._resources = resources
         self._named = named_server(config.server_url)
         self._address = self._named or DEFAULT_ADDRESS
@@ -202,6 +211,8 @@ class _Startup:
             timeout=self._config.timeout,
             reminder=self._reminder,
             outlived=self._named is not None,
+            publishes_steps=self._config.every_n_steps > 0,
+            no_checkpoints=why_no_checkpoints(self._config, saves=self._saves),
         )
         self._leadership = self._resources.enter_context(closing(leadership))
         self._log_summary(reports, len({holder.slot_id for holder in holders}))

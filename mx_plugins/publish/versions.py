@@ -36,6 +36,12 @@ class Request(NamedTuple):
     """The id of an orchestrator's version, to fill in place of one of the run's own."""
     problem: MxError | None = None
     """What is wrong with this rank's call. It still takes part, since the other ranks' calls may be right."""
+    saved: bool = False
+    """A loop of the user's own has saved this step."""
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.saved or self.reason is Reason.CHECKPOINT
 
 
 @dataclass(frozen=True)

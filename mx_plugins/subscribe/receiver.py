@@ -44,6 +44,8 @@ class Request:
     newer: bool = False
     """Not the version that was last installed."""
     until_end: bool = False
+    checkpoints: bool = False
+    """The next checkpoint, and not the newest version."""
     offer: Offer | None = None
     """A READY version that someone else has found, and has rank 0 hold. Rank 0 hears nothing of this reader."""
 
@@ -133,15 +135,20 @@ class Receiver:
         return self._call(lambda job: self._install(job, received, install))
 
     def follow(
-        self, pull: Callable[[Request], R], timeout: float | None = None, until_end: bool = False
+        self,
+        pull: Callable[[Request], R],
+        timeout: float | None = None,
+        until_end: bool = False,
+        checkpoints: bool = False,
     ) -> Generator[R, None, None]:
-        """Call `pull` for the newest version and then for each newer one, until this is closed."""
+        """Call `pull` for the newest version and then for each newer one, or for each checkpoint, until closed."""
         seconds = clean("timeout", timeout, Seconds | None)
         request = Request(
             wait_seconds=math.inf if seconds is None else seconds,
             read_seconds=self.timeout,
             following=True,
             until_end=clean("until_end", until_end, bool),
+            checkpoints=clean("checkpoints", checkpoints, bool),
         )
         self._check_usable()
         return self._follow(pull, request)
@@ -149,7 +156,7 @@ class Receiver:
     def _follow(self, pull: Callable[[Request], R], request: Request) -> Generator[R, None, None]:
         try:
             while not self._worker.stopping:
-                yield pull(request)
+                yield self._handing_over(pull(request))
                 request = replace(request, newer=True)
         except _RunEnded:
             return
@@ -160,6 +167,11 @@ class Receiver:
             if not self._follower:
                 # It does not wait: the garbage collector may end a generator on any thread.
                 self._worker.submit(Job(lambda _: self._run.stop_following()))
+
+    def _handing_over(self, result: R) -> R:
+        """A checkpoint whose call is interrupted before this is named as missed."""
+        self._run.checkpoints.note_yielded()
+        return result
 
     def _call(self, work: Callable[[Job[T]], T]) -> T:
         self._check_usable()
@@ -210,13 +222,19 @@ class Receiver:
         if request.version_id is not None:
             return self._read(job, self._wait_until_staged(job, request.version_id, deadline), request, read)
         if request.following:
+            self._run.follows_checkpoints = request.checkpoints
             self._run.following = True
             if not request.newer:
                 self._run.ended = False
         failures = 0
         while True:
             offer = self._run.next(
-                job, deadline, min_step=request.min_step, newer=request.newer, until_end=request.until_end
+                job,
+                deadline,
+                min_step=request.min_step,
+                newer=request.newer,
+                until_end=request.until_end,
+                checkpoint=request.checkpoints,
             )
             if offer is None:
                 raise _RunEnded

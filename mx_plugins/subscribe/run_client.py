@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mx_plugins.errors import WaitTimeout
+from mx_plugins.errors import ConfigError, WaitTimeout
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol import run_pb2, runs
 from mx_plugins.protocol.address import unreachable_hint
 from mx_plugins.protocol.control import CALL_TIMEOUT, HEARTBEAT, Control
-from mx_plugins.protocol.rpc import RUN, Client, RpcError
+from mx_plugins.protocol.rpc import RUN, Call, Client, Code, RpcError
 from mx_plugins.protocol.timing import LONG_POLL, Deadline
+from mx_plugins.subscribe.checkpoints import CheckpointProgress
 from mx_plugins.subscribe.traffic import Traffic
 from mx_plugins.subscribe.worker import Cancelled, Job
 
@@ -38,6 +39,10 @@ class Offer:
     """With `slots`: the control plane's records, if rank 0 sent them along."""
     held_until: float = -math.inf
     """The monotonic time until which rank 0 keeps it READY."""
+    checkpoint: int = 0
+    """Its place among the run's checkpoints, from 1. It is 0 if the trainer is not known to have saved this step."""
+    missed: tuple[int, ...] | None = None
+    """Set if it was asked for as the next checkpoint: the steps of those that were missed before it."""
 
 
 class _NoRun(Exception):
@@ -63,6 +68,9 @@ class RunClient:
         self._installed = ""
         self.following = following
         """Whether the trainer counts this reader for `max_lag_steps`, and waits for it before it closes."""
+        self.follows_checkpoints = False
+        """Whether, while it follows, the trainer keeps each checkpoint for it, and leaves it out of `max_lag_steps`."""
+        self.checkpoints = CheckpointProgress(control.model_name)
         self.error = ""
         """Why the last attempt failed, for `mx-plugins status`."""
         self.pause_seconds = 0.0
@@ -87,6 +95,7 @@ class RunClient:
         newer: bool = False,
         until_end: bool = False,
         hold: float = HOLD,
+        checkpoint: bool = False,
     ) -> Offer | None:
         """Wait for a READY version, and have rank 0 hold it.
 
@@ -97,11 +106,14 @@ class RunClient:
             newer: Not the version that was last reported as installed.
             until_end: Return None once the run has ended.
             hold: For how many seconds.
+            checkpoint: Not the newest version, but the next checkpoint, or after the last one the final weights.
         """
         model = repr(self._control.model_name)
         obstacle = f"the control plane at {self._control.address} has not answered"
         job.begin_wait(f"{model}: {obstacle}")
         for _ in job.attempts(deadline, longest_pause=0.2):
+            if checkpoint and self.checkpoints.look_for_losses():
+                self.ended = True
             if until_end and self.ended:
                 break
             link = None
@@ -109,7 +121,7 @@ class RunClient:
                 link = self._link_to_newest_run(max(deadline.left(CALL_TIMEOUT), 0.5))
                 obstacle = f"its trainer, whose rank 0 is at {link.run.endpoint}, published none"
                 job.waiting_for = f"{model}: its trainer, whose rank 0 is at {link.run.endpoint}, has nothing new"
-                if offer := self._poll(job, link, deadline.left(LONG_POLL), min_step, newer, hold):
+                if offer := self._poll(job, link, deadline.left(LONG_POLL), min_step, newer, hold, checkpoint):
                     return offer
                 self.obstacle = ""
             except (RpcError, _NoRun) as error:
@@ -124,6 +136,8 @@ class RunClient:
         wanted = "a newer version" if newer else "a version"
         if min_step is not None:
             wanted = f"step {min_step} or later"
+        if checkpoint:
+            wanted = "the next checkpoint"
         raise WaitTimeout(f"waited {deadline.seconds:g} s for {wanted} of {model}: {obstacle}")
 
     def _link_to_newest_run(self, timeout: float) -> _Link:
@@ -140,14 +154,16 @@ class RunClient:
         return self._link
 
     def _poll(
-        self, job: Job[Any], link: _Link, wait: float, min_step: int | None, newer: bool, hold: float
+        self, job: Job[Any], link: _Link, wait: float, min_step: int | None, newer: bool, hold: float, checkpoint: bool
     ) -> Offer | None:
         """One long poll. While it waits, rank 0 takes it as a sign of life."""
+        if checkpoint:
+            self.checkpoints.follow(link.run)
         call = link.client.start(
-            "Next",
+            "NextCheckpoint" if checkpoint else "Next",
             wait + ANSWER_SECONDS,
             run_id=link.run.run_id,
-            reader=self._as_message(),
+            reader=self._as_message(link),
             newer=newer,
             min_step=min_step,
             wait_seconds=wait,
@@ -163,9 +179,9 @@ class RunClient:
         finally:
             self._last_contact = time.monotonic()
             self._polling = False
-        reply = call.result()
+        reply = self._checkpoint_reply(call) if checkpoint else call.result()
         if reply.ended:
-            self.ended = True
+            self._note_end(link)
             self.doubt()
         if not reply.version_id:
             return None
@@ -177,7 +193,26 @@ class RunClient:
             slots=reply.slots,
             shards=pb.ListShardsReply.FromString(reply.shards).shards,
             held_until=time.monotonic() + hold,
+            checkpoint=reply.checkpoint,
+            missed=self.checkpoints.missed if checkpoint else None,
         )
+
+    def _checkpoint_reply(self, call: Call) -> run_pb2.NextReply:
+        try:
+            reply: run_pb2.NextReply = call.result()
+        except RpcError as error:
+            if error.code is not Code.UNIMPLEMENTED:
+                raise
+            reply = run_pb2.NextReply(refusal="upgrade the trainer's mx_plugins, and set on_checkpoint=True there")
+        if reply.refusal:
+            raise ConfigError(f"the job of {self._control.model_name!r} publishes no checkpoints: {reply.refusal}")
+        self.checkpoints.note_answer(reply.missed)
+        return reply
+
+    def _note_end(self, link: _Link) -> None:
+        self.ended = True
+        if self.follows_checkpoints:
+            self.checkpoints.note_end(link.run.run_id)
 
     def doubt(self) -> None:
         """Look for a newer run before asking this one again."""
@@ -186,6 +221,8 @@ class RunClient:
     def installed(self, offer: Offer) -> None:
         """Tell rank 0, and let go of the hold."""
         self._installed = offer.version_id
+        if offer.missed is not None:
+            self.checkpoints.note_installed(offer.checkpoint, offer.step)
         self.error = ""
         if offer.run_id is not None and offer.run_id != self.run_id:  # It was pulled by id.
             self.doubt()
@@ -208,9 +245,11 @@ class RunClient:
             self._report(release_hold=False)
 
     def stop_following(self) -> None:
+        self.checkpoints.stop()
         if self.following:
             self.following = False
             self.release_hold()
+        self.follows_checkpoints = False
 
     def _report(self, *, release_hold: bool) -> None:
         """Rank 0 copes with silence, so failures are ignored."""
@@ -219,17 +258,19 @@ class RunClient:
             return
         self._last_contact = time.monotonic()
         with suppress(RpcError):
-            reader = self._as_message()
+            reader = self._as_message(link)
             reply = link.client.call(
                 "Report", ANSWER_SECONDS, run_id=link.run.run_id, reader=reader, release_hold=release_hold
             )
             if reply.ended:
-                self.ended = True
+                self._note_end(link)
 
-    def _as_message(self) -> run_pb2.Reader:
+    def _as_message(self, link: _Link) -> run_pb2.Reader:
         return run_pb2.Reader(
             id=self._control.worker_id,
             following=self.following,
+            checkpoints=self.follows_checkpoints,
+            checkpoints_done=self.checkpoints.done(link.run.run_id),
             installed=self._installed,
             error=self.error[:500],
             pause_seconds=self.pause_seconds,

@@ -37,6 +37,11 @@ class Weights:
     """How many more bytes it would have taken without deltas."""
     changed_share: float | None = None
     """The share of this reader's values that deltas changed. None if it was read in full."""
+    checkpoint: bool = False
+    """True if the trainer saved this step. Only `follow(checkpoints=True)` is sure to know: any other call may get a
+    step before it is saved."""
+    missed_checkpoints: tuple[int, ...] = ()
+    """Under `follow(checkpoints=True)`: the steps of the checkpoints that were missed since the last one it yielded."""
 
 
 class Prefetch:
@@ -154,7 +159,13 @@ class Subscriber:
         return prefetch
 
     def follow(
-        self, *, into: Target | None = None, direct: bool = False, timeout: float | None = None, until_end: bool = False
+        self,
+        *,
+        into: Target | None = None,
+        direct: bool = False,
+        timeout: float | None = None,
+        until_end: bool = False,
+        checkpoints: bool = False,
     ) -> Generator[Weights, None, None]:
         """Yield the newest version, then each newer one, skipping those that pass while the caller is busy.
 
@@ -165,9 +176,15 @@ class Subscriber:
             direct: As for `pull`.
             timeout: Seconds to wait for each version. By default it waits for ever.
             until_end: Stop after the last version of a run that closes, and do not wait for the next run.
+            checkpoints: Yield every checkpoint, in order, and then the final weights. The trainer keeps each until it
+                is read, and waits up to its own `timeout` for that if it needs the buffer. One that is missed all the
+                same is logged, and named in the next `Weights.missed_checkpoints`.
+
+        Raises:
+            ConfigError: Checkpoints are asked for, and the job publishes none.
         """
         direct = clean("direct", direct, bool)
-        return self._receiver.follow(lambda request: self._pull(request, into, direct), timeout, until_end)
+        return self._receiver.follow(lambda request: self._pull(request, into, direct), timeout, until_end, checkpoints)
 
     def _pull(self, request: Request, into: Target | None, direct: bool) -> Weights:
         self._drop_prefetch()
@@ -213,4 +230,6 @@ def _install(received: Received[Arrived], streams: Streams) -> Weights:
         trainer_seconds=offer.trainer_seconds,
         bytes_saved=received.traffic.bytes_saved,
         changed_share=received.traffic.changed_share,
+        checkpoint=offer.checkpoint > 0,
+        missed_checkpoints=offer.missed or (),
     )

@@ -28,6 +28,7 @@ class _Job:
     parts: Any = None
     step: int | None = None
     """None until training starts."""
+    saves: bool = False
 
 
 _jobs: list[_Job] = []
@@ -61,6 +62,11 @@ class _OptimHooks(Optim):
 
 
 class _CheckpointHooks(BaseCheckpointManager):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if _jobs:
+            _job().saves |= not getattr(self, "load_only", False)
+
     def save(self, curr_step: int, *args: Any, **kwargs: Any) -> bool:
         saved = super().save(curr_step, *args, **kwargs)
         if saved and _jobs and _job().step is not None:
@@ -78,7 +84,7 @@ class _ProfilerHooks(Profiler):
         model, job.step = job.parts[0], self._mx_first_step
         adapter = model.state_dict_adapter_cls and model.state_dict_adapter_cls(model.config, job.assets)
         try:
-            job.schedule.start(lambda: bind_model(job.parts, adapter, job.schedule.config), self._mx_first_step)
+            job.schedule.start(lambda: bind_model(job.parts, adapter, job.schedule.config), job.step, saves=job.saves)
         except BaseException:
             _jobs.pop().schedule.abort()
             raise

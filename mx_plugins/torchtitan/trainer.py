@@ -24,7 +24,8 @@ class EngineHooks(TrainingEngine):
         loaded = super().load_checkpoint(*args, **kwargs)
         if schedule := self.schedule:
             parts, adapter = self.model_parts, self.state_dict_adapter
-            schedule.start(lambda: bind_model(parts, adapter, schedule.config), self.num_completed_steps)
+            saves = hasattr(self, "checkpointer") and not getattr(self.checkpointer, "load_only", False)
+            schedule.start(lambda: bind_model(parts, adapter, schedule.config), self.num_completed_steps, saves=saves)
         return loaded
 
     def optim_step(self, *args: Any, **kwargs: Any) -> Any:
