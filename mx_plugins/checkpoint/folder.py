@@ -22,7 +22,7 @@ from mx_plugins.checkpoint import disk
 from mx_plugins.checkpoint.assets import Assets
 from mx_plugins.checkpoint.contents import Contents
 from mx_plugins.checkpoint.folder_assets import AssetStager
-from mx_plugins.checkpoint.folder_index import FORMAT, PENDING, Index, Mark, Metadata, OwnFiles, weights_name
+from mx_plugins.checkpoint.folder_index import FORMAT, PENDING, Index, Mark, Metadata, OwnFiles, Series, weights_name
 from mx_plugins.checkpoint.folder_update import Updater
 from mx_plugins.errors import ConfigError, MxError, PullError, listing
 
@@ -38,6 +38,25 @@ class Written(NamedTuple):
     mark: Mark
     syncs: Sequence[Future[None]]
 
+    def wait_until_synced(self) -> None:
+        for sync in self.syncs:
+            sync.result()
+
+    def to_index(self, version_id: str, step: int | None, series: Series | msgspec.UnsetType = msgspec.UNSET) -> Index:
+        mark = msgspec.structs.replace(self.mark, version_id=version_id, step=step, format=FORMAT, series=series)
+        return Index(Metadata(self.nbytes, mark), self.weight_map)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the file system's errors into ours."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, MxError):
+            raise
+        raise MxError(f"cannot write {path}: {error}") from None
+
 
 class Folder:
     """A folder that this process alone updates, until the `with` block ends.
@@ -52,11 +71,12 @@ class Folder:
         self.path = path.expanduser().resolve()
         self._assets = assets
         self._file_bytes = file_bytes
-        self._weight_map: dict[str, str] = {}
+        self._files: dict[str, Path] = {}
+        """Where each tensor that was last committed is."""
         if Path.cwd().is_relative_to(self.path) or self.path.is_mount():
             raise ConfigError(f"{self.path} is in use as a working or mounted folder; name a new folder inside it")
         self._updater = Updater(self.path)
-        with self._writing(), ExitStack() as stack:
+        with writing(self.path), ExitStack() as stack:
             lock = self.path.with_name(f".{self.path.name}.lock")
             if not lock.exists():  # No lock file is left beside a stranger's folder.
                 self._check_is_ours()
@@ -86,7 +106,7 @@ class Folder:
         if "__metadata__" in contents.tensors:
             raise PullError("safetensors cannot hold a tensor named __metadata__")
         staging = self._updater.staging
-        with self._writing():
+        with writing(self.path):
             self._syncer.submit(lambda: None).result()  # An abandoned version's files must be closed before they go.
             self._updater.begin()
             old_weights = [self.path / name for name in sorted(OwnFiles.of(self.path).weights)]
@@ -112,19 +132,24 @@ class Folder:
 
     def commit(self, written: Written, version_id: str, step: int | None) -> None:
         """Make what was written the folder's version. When this returns, it would survive a power cut."""
-        mark = msgspec.structs.replace(written.mark, version_id=version_id, step=step, format=FORMAT)
-        with self._writing():
-            for sync in written.syncs:
-                sync.result()
+        with writing(self.path):
+            written.wait_until_synced()
             self._check_is_ours()
-            self._updater.commit(Index(Metadata(written.nbytes, mark), written.weight_map))
-        self._weight_map = written.weight_map
+            self._updater.commit(written.to_index(version_id, step))
+        self._files = {name: self.path / file for name, file in written.weight_map.items()}
+
+    def commit_as(self, new: Path, written: Written, version_id: str, step: int, series: Series) -> None:
+        """As `commit`, but what was written becomes a new folder beside this one."""
+        with writing(new):
+            written.wait_until_synced()
+            self._updater.commit_as(new, written.to_index(version_id, step, series))
+        self._files = {name: new / file for name, file in written.weight_map.items()}
 
     def load(self, tensors: Mapping[str, torch.Tensor]) -> bool:
         """Fill tensors with what this object last committed. Returns false if the files no longer have them all."""
         try:
-            for file_name, names in groupby(tensors, self._weight_map.__getitem__):
-                with safe_open(self.path / file_name, "pt") as file:
+            for path, names in groupby(tensors, self._files.__getitem__):
+                with safe_open(path, "pt") as file:
                     for name in names:
                         stored = file.get_tensor(name)
                         if (stored.shape, stored.dtype) != (tensors[name].shape, tensors[name].dtype):
@@ -162,15 +187,6 @@ class Folder:
             raise ConfigError(f"{self.path} was not written by mx-plugins pull; name a new or empty folder")
         if others := {name for name in names if name.endswith(".safetensors")} - own - {PENDING}:
             raise ConfigError(f"{self.path} has weights that mx-plugins pull did not write: {listing(sorted(others))}")
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            if isinstance(error, MxError):
-                raise
-            raise MxError(f"cannot write {self.path}: {error}") from None
 
     def _tidy_up(self) -> None:
         with suppress(OSError):  # It would hide the error that ended this pull, and the next pull tries again.

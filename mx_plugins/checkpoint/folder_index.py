@@ -26,6 +26,17 @@ _USUAL_ASSETS = re.compile(
 )
 
 
+class Series(msgspec.Struct):
+    """What `pull --checkpoints` records of each folder that it writes."""
+
+    model_name: str
+    run_id: str | None
+    number: int
+    """Rises with each folder of the directory, which steps need not."""
+    checkpoint: bool
+    """False for final weights that the trainer did not save."""
+
+
 class Mark(msgspec.Struct):
     """What `pull` records in the index. Format 1 has only the first two fields."""
 
@@ -40,6 +51,7 @@ class Mark(msgspec.Struct):
     """For each name that was left out, the name under which its tensor is stored."""
     checked: str = ""
     """A digest of the configs and the layout that were found to fit each other."""
+    series: Series | msgspec.UnsetType = msgspec.UNSET
 
 
 class Metadata(msgspec.Struct):

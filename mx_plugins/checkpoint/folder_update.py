@@ -53,10 +53,7 @@ class Updater:
     def commit(self, index: Index) -> None:
         """Make the staged files, which are synced, the folder's version."""
         if not self._folder.exists():
-            self._write(INDEX, index.encode())
-            disk.sync(self.staging)
-            self.staging.rename(self._folder)
-            disk.sync(self._folder.parent)
+            self.commit_as(self._folder, index)
             return
         own = OwnFiles.of(self._folder)
         self._write(PENDING, msgspec.json.encode(own | OwnFiles.named_in(index)))
@@ -66,6 +63,13 @@ class Updater:
         (self.staging / PENDING).rename(real / PENDING)
         disk.sync(real)
         self.recover()
+
+    def commit_as(self, new: Path, index: Index) -> None:
+        """Make the staged files, which are synced, a new folder."""
+        self._write(INDEX, index.encode())
+        disk.sync(self.staging)
+        self.staging.rename(new)
+        disk.sync(new.parent)
 
     def recover(self) -> None:
         """Finish an update that has begun, and clear away everything else, wherever a pull was stopped."""
