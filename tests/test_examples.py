@@ -12,8 +12,11 @@ from pathlib import Path
 from statistics import mean
 
 import pytest
+import torch
 import torch.distributed as dist
-from support import pretrained, published_steps
+from checkpoint_jobs import checkpoint_followers
+from support import pretrained, published_steps, publisher, until
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm_models import ENVIRONMENT
 
 from mx_plugins.testing.examples import run_example
@@ -80,6 +83,34 @@ def test_grpo_with_trl_learns_from_rollouts_of_the_expected_step(tmp_path):
     assert max(float(gap) for *_, gap in lines) < 1e-4
     rewards = [float(reward) for _, reward, *_ in lines]
     assert mean(rewards[:3]) < 0.35 and mean(rewards[-5:]) > 0.7, rewards
+
+
+@pytest.mark.slow
+def test_evaluate_checkpoints_scores_each_checkpoint_of_a_live_job(launcher, url, tmp_path):
+    base = pretrained(tmp_path)
+    text = "w1 w2 w3 w4"
+    model = AutoModelForCausalLM.from_pretrained(base)
+    tokens = AutoTokenizer.from_pretrained(base)(text, return_tensors="pt").input_ids
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    command = documented("evaluate_checkpoints.py") + f" --model {base} --server-url {url} --text '{text}'"
+    evaluator = launcher.start(1, run, command, tmp_path)
+    expected = {}
+    with publisher(url, model_name="policy", on_checkpoint=True) as trainer:
+        trainer.bind(model)
+        until(lambda: checkpoint_followers(url, "policy") or evaluator.done(), 120)
+        for step in range(1, 8):
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            saved = step % 2 == 0
+            trainer.publish(step, checkpoint=saved)
+            if saved or step == 7:
+                expected[f"{'checkpoint' if saved else 'final weights'} {step}"] = model(
+                    tokens, labels=tokens
+                ).loss.item()
+    scores = re.findall(r"^(.*): loss (\S+)$", evaluator.result()[0][0], re.MULTILINE)
+    assert [name for name, _ in scores] == list(expected) and len(set(expected.values())) == 4
+    assert [float(loss) for _, loss in scores] == pytest.approx(list(expected.values()), abs=1e-5)
 
 
 UNTIDY = """
