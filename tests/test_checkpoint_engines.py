@@ -8,6 +8,8 @@ import pytest
 from checkpoint_jobs import status
 from support import assert_exported, train_megatron, train_titan, until
 from test_torchtitan import override
+from test_transformers import ranks, train  # noqa: F401  The first is a fixture.
+from trainer_jobs import assert_saved, save_base
 
 from mx_plugins import ConfigError, Subscriber
 from mx_plugins.publish.schedule import Schedule
@@ -26,7 +28,7 @@ class Engine(NamedTuple):
     check: Callable
 
 
-def after_an_evaluator_has_come(url, train, *arguments):
+def after_an_evaluator_has_come(url, job, *arguments):
     """A tiny job would be past its first checkpoint before any reader had found it."""
     start = Schedule.start
 
@@ -35,7 +37,7 @@ def after_an_evaluator_has_come(url, train, *arguments):
         until(lambda: status(url).readers, 120)
 
     Schedule.start = start_and_wait
-    train(*arguments)
+    job(*arguments)
 
 
 def tiny_job(folder, settings, saves):
@@ -60,10 +62,22 @@ def bridge(request, folder, url):
     return Engine(start, lambda versions, steps: assert_exported(versions, folder, steps))
 
 
+def hugging_face(request, folder, url):
+    def start(settings, saves):
+        save_base(folder)
+        options = {"max_steps": STEPS, "save_steps": SAVE_EVERY, "save_strategy": "steps" if saves else "no"}
+        return request.getfixturevalue("ranks").start(
+            2, after_an_evaluator_has_come, url, train, folder, settings, options | {"fsdp": True}
+        )
+
+    return Engine(start, lambda versions, steps: assert_saved(versions, folder, steps))
+
+
 ENGINES = {
     "torchtitan 0.4.0, recipe": partial(torchtitan, version="0.4.0", route="recipe"),
     "torchtitan 0.5.0, override": partial(torchtitan, version="0.5.0", route="override"),
     "Megatron-Bridge": bridge,
+    "Hugging Face Trainer, FSDP2": hugging_face,
 }
 
 

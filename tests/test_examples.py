@@ -61,15 +61,6 @@ def test_train_megatron(megatron, url, tmp_path):
     assert published_steps(url, "policy") == [0, 2, 3]
 
 
-def test_own_loop_feeds_the_rollout_worker(launcher, url, tmp_path):
-    options = f" --model {pretrained(tmp_path)} --server-url {url}"
-    trainer = launcher.start(1, run, documented("own_loop.py") + options + " --text 'w1 w2 w3 w4' --steps 3", tmp_path)
-    (output,) = run(documented("rollout_worker.py") + options + " --prompt w1", tmp_path)
-    assert re.findall(r"step (\d): 'w1", output) == ["1", "2", "3"]
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", trainer.result()[0][0])]
-    assert len(losses) == 3 and losses[-1] < losses[0]
-
-
 @pytest.mark.vllm
 @pytest.mark.timeout(900)
 def test_grpo_with_trl_learns_from_rollouts_of_the_expected_step(tmp_path):
@@ -105,12 +96,20 @@ def test_evaluate_checkpoints_scores_each_checkpoint_of_a_live_job(launcher, url
             saved = step % 2 == 0
             trainer.publish(step, checkpoint=saved)
             if saved or step == 7:
-                expected[f"{'checkpoint' if saved else 'final weights'} {step}"] = model(
-                    tokens, labels=tokens
-                ).loss.item()
+                kind = "checkpoint" if saved else "final weights"
+                expected[f"{kind} {step}"] = model(tokens, labels=tokens).loss.item()
     scores = re.findall(r"^(.*): loss (\S+)$", evaluator.result()[0][0], re.MULTILINE)
     assert [name for name, _ in scores] == list(expected) and len(set(expected.values())) == 4
     assert [float(loss) for _, loss in scores] == pytest.approx(list(expected.values()), abs=1e-5)
+
+
+def test_own_loop_feeds_the_rollout_worker(launcher, url, tmp_path):
+    options = f" --model {pretrained(tmp_path)} --server-url {url}"
+    trainer = launcher.start(1, run, documented("own_loop.py") + options + " --text 'w1 w2 w3 w4' --steps 3", tmp_path)
+    (output,) = run(documented("rollout_worker.py") + options + " --prompt w1", tmp_path)
+    assert re.findall(r"step (\d): 'w1", output) == ["1", "2", "3"]
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", trainer.result()[0][0])]
+    assert len(losses) == 3 and losses[-1] < losses[0]
 
 
 UNTIDY = """

@@ -79,7 +79,7 @@ class PublishCallback(TrainerCallback):
         self._schedule = Schedule(config)
         _publishing[config.model_name, config.server_url] = self
         with self._aborting_on_error():
-            self._schedule.start(binding, state.global_step)
+            self._schedule.start(binding, state.global_step, saves=args.save_strategy != "no")
         self._metrics.join_trainer()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
