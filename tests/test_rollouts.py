@@ -159,6 +159,8 @@ def test_waits_that_may_be_mistakes_are_logged_once(url, monkeypatch, caplog):
         publishing = pool.submit(trainer.publish, 1)
         until(lambda: len(caplog.messages) > 1)
         assert "The trainer waits for a first reader" in cli("status", "m", url=url)
-        reader.pull()
+        time.sleep(0.5)
+        assert [message[:22] for message in caplog.messages] == ["Still waiting for 'm':", "max_lag_steps is set, "]
+        reader.pull()  # A first read may take long enough to be a wait of its own.
         publishing.result()
-    assert [message[:22] for message in caplog.messages] == ["Still waiting for 'm':", "max_lag_steps is set, "]
+    assert len(set(caplog.messages)) == len(caplog.messages)
