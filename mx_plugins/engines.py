@@ -12,6 +12,7 @@ TESTED = {
     "torchtitan": {"torchtitan": ["0.4.0", "0.5.0"]},
     "megatron": {"megatron-bridge": ["0.8.0"], "megatron-core": ["0.21.0"]},
     "transformers": {"transformers": ["5.23.0"]},
+    "verl": {"verl": ["0.9.1"]},
 }
 """By extra, which is also the name that the engine is imported under."""
 

@@ -31,6 +31,7 @@ MAY_IMPORT = {
     "serving": CORE | {"subscribe"},
     "vllm": BASE | {"layout", "serving"},
     "sglang": BASE | {"serving"},
+    "verl": CORE | {"megatron", "publish", "subscribe"},
     "cli": CORE | {"serving", "subscribe"},
     "__init__": CORE | {"publish", "serving", "subscribe"},
 }
@@ -45,6 +46,7 @@ ONLY_IN = {
     "modelexpress_rl": ("testing/",),
     "vllm": ("vllm/", "testing/"),
     "sglang": ("sglang/",),
+    "verl": ("verl/",),
     "ray": (),
 }
 
@@ -77,7 +79,8 @@ def test_imports_run_one_way():
 
 @pytest.mark.parametrize("engine", engines.TESTED)
 def test_a_missing_engine_names_the_install_command(engine):
-    script = f"import sys; sys.modules[{engine!r}] = None; import mx_plugins; mx_plugins.{engine}"
+    use = "import mx_plugins.verl.engine" if engine == "verl" else f"import mx_plugins; mx_plugins.{engine}"
+    script = f"import sys; sys.modules[{engine!r}] = None; {use}"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.strip().endswith(f"pip install '.[{engine}]'")
 

@@ -22,7 +22,11 @@ logger = logging.getLogger(__name__)
 
 
 def bind_plain(
-    model: StateDict | Module, config: PublishConfig, keep_fp32: Collection[str], row_parallel: Collection[str]
+    model: StateDict | Module,
+    config: PublishConfig,
+    keep_fp32: Collection[str],
+    row_parallel: Collection[str],
+    export: Export | None = None,
 ) -> Binding:
     """Bind a transformers model as `save_pretrained` would write it, and anything else under its own names.
 
@@ -31,6 +35,7 @@ def bind_plain(
         config: Gives `dtype`, `rollout_tp` and `replicas`.
         keep_fp32: Name patterns of fp32 tensors that `dtype` must not round.
         row_parallel: Name patterns of the weights that `rollout_tp` tiles.
+        export: For a module: a framework's own names and layouts, in place of those.
     """
     found = unwrap(model)
     if found.not_tensors:
@@ -38,7 +43,7 @@ def bind_plain(
     if packed := [key for key, tensor in found.tensors.items() if tensor.is_quantized]:
         raise LayoutError(f"{listing(packed)} hold torch's quantised values, whose scales would be lost")
     if isinstance(model, Module):
-        return _bind_module(model, found, config, _patterns(keep_fp32), _patterns(row_parallel))
+        return _bind_module(model, found, config, _patterns(keep_fp32), _patterns(row_parallel), export)
     return _bind_dict(GivenDict(model), config, _patterns(keep_fp32), _patterns(row_parallel))
 
 
@@ -52,7 +57,12 @@ def _bind_dict(given: GivenDict, config: PublishConfig, keep_fp32: list[str], ro
 
 
 def _bind_module(
-    module: Module, found: Unwrapped, config: PublishConfig, keep_fp32: list[str], row_parallel: list[str]
+    module: Module,
+    found: Unwrapped,
+    config: PublishConfig,
+    keep_fp32: list[str],
+    row_parallel: list[str],
+    export: Export | None,
 ) -> Binding:
     skeleton = found.skeleton()
     _refuse_emptied(
@@ -65,7 +75,8 @@ def _bind_module(
     state = given.read()
     # Whole shapes, so that every rank decides alike.
     metas = {key: torch.empty(found.shape(key), dtype=state[key].dtype, device="meta") for key in found.tensors}
-    export = _export(skeleton, _tied_copies(skeleton, state, found.tensors, adapters))
+    tied = _tied_copies(skeleton, state, found.tensors, adapters)
+    export = export or _export(skeleton, tied)
     dtype = _wire_dtype(config)
     kept = _uncast(skeleton, metas, dtype, _chosen(metas, export, keep_fp32)) if dtype else []
 

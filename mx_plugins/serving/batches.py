@@ -4,21 +4,18 @@ Plain copies go straight to the weights. What must be quantised, reshaped or han
 together in a small buffer, which every batch uses in turn.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TypeVar
 
 import torch
 
 from mx_plugins.serving.fp8 import block_shape, in_blocks, quantise
 from mx_plugins.serving.model import BlockFormat, Placement, Quantised, Specs, Write
 from mx_plugins.serving.settings import PrefetchPlace
-from mx_plugins.subscribe.portion import Portion, Scratch
+from mx_plugins.subscribe.portion import Portion, Scratch, grouped
 from mx_plugins.subscribe.targets import Slice
 from mx_plugins.transport.memory import CPU, aligned, typed
-
-T = TypeVar("T")
 
 BATCH_BYTES = 32 << 20
 """The size of the buffer, and of the largest single copy."""
@@ -89,13 +86,13 @@ class Batcher:
 
     def _copied(self, writes: Sequence[Write], twins: Mapping[str, str]) -> Iterator[Batch]:
         limit = self._limit if self._prefetch == "off" else float("inf")
-        for group in _grouped(writes, lambda each: each.view.nbytes, limit):
+        for group in grouped(writes, lambda each: each.view.nbytes, limit):
             slices = [Slice(name, box.offset, view) for name, box, view in group]
             slices += [Slice(twins[name], box.offset, view) for name, box, view in group if name in twins]
             yield Batch(self._portion(slices), plain=True)
 
     def _reshaped(self, writes: Sequence[Write]) -> Iterator[Batch]:
-        for group in _grouped(writes, lambda each: aligned(each.view.nbytes), self._limit):
+        for group in grouped(writes, lambda each: aligned(each.view.nbytes), self._limit):
             parts = _carve(self._buffer, [(each.box.shape, each.view.dtype) for each in group])
             slices = [Slice(each.name, each.box.offset, part) for each, part in zip(group, parts, strict=True)]
             yield Batch(self._portion(slices), _reshaper(group, parts))
@@ -105,7 +102,7 @@ class Batcher:
         most = self._limit // dtype.itemsize
         parts = [part for each in self._placement.quantised for part in _cut_quantised(each, most, blocks)]
         parts.sort(key=lambda each: each.box.shape)
-        for group in _grouped(parts, lambda each: each.box.numel, most):
+        for group in grouped(parts, lambda each: each.box.numel, most):
             # Boxes of one shape, such as experts, are stacked, so that they cost a few kernels together.
             runs = [list(run) for _, run in groupby(group, lambda each: each.box.shape)]
             stacks = _carve(self._buffer, [((len(run), *run[0].box.shape), dtype) for run in runs])
@@ -117,28 +114,13 @@ class Batcher:
             yield Batch(self._portion(slices), _quantiser(runs, stacks, blocks))
 
     def _whole(self, specs: Specs) -> Iterator[Batch]:
-        groups = list(_grouped(self._placement.whole, lambda name: aligned(specs[name].nbytes), self._limit))
+        groups = list(grouped(self._placement.whole, lambda name: aligned(specs[name].nbytes), self._limit))
         if groups:
             self._host_buffer.take(max(sum(aligned(specs[name].nbytes) for name in group) for group in groups))
         for group in groups:
             tensors = dict(zip(group, _carve(self._host_buffer, [specs[name] for name in group]), strict=True))
             slices = [Slice(name, (0,) * tensor.ndim, tensor) for name, tensor in tensors.items()]
             yield Batch(self._portion(slices), whole=tensors)
-
-
-def _grouped(items: Iterable[T], size: Callable[[T], int], limit: float) -> Iterator[list[T]]:
-    """Runs of items that stay within the limit, unless one alone exceeds it."""
-    group: list[T] = []
-    total = 0
-    for item in items:
-        if group and total + size(item) > limit:
-            yield group
-            group = []
-            total = 0
-        group.append(item)
-        total += size(item)
-    if group:
-        yield group
 
 
 def _carve(buffer: Scratch, specs: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[torch.Tensor]:

@@ -1,12 +1,15 @@
 """Slices of memory that stays where it is, such as a server's weights. They are read in portions, each planned once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from mx_plugins.subscribe.targets import Slice
 from mx_plugins.transport.memory import allocate
+
+T = TypeVar("T")
 
 
 class Scratch:
@@ -42,3 +45,18 @@ class Portion:
     scratch: Scratch
     direct: bool = False
     """Bytes may land in the slices themselves. `scratch` is then on their device, and other portions may share it."""
+
+
+def grouped(items: Iterable[T], size: Callable[[T], int], limit: float) -> Iterator[list[T]]:
+    """Runs of items that stay within the limit, unless one alone exceeds it."""
+    group: list[T] = []
+    total = 0
+    for item in items:
+        if group and total + size(item) > limit:
+            yield group
+            group = []
+            total = 0
+        group.append(item)
+        total += size(item)
+    if group:
+        yield group

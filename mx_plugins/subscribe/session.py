@@ -121,9 +121,13 @@ class Session:
         self.job.begin_wait("into= to list its tensors")
         return self.job.on_caller(lambda: Targets(into), self._deadline)
 
+    def tables(self) -> list[SlotTable]:
+        """The manifest of each slot."""
+        return self._with_failover(lambda: self.peers.load(self.job, self.shards, self._timeout_of))
+
     def catalog(self) -> Catalog:
         """What the version holds."""
-        self._with_failover(lambda: self.peers.load(self.job, self.shards, self._timeout_of))
+        self.tables()
         return self.peers.catalog
 
     def read(

@@ -1,0 +1,159 @@
+"""verl's real workers on a CPU, each of which runs in a process of `verl_job`."""
+
+import hashlib
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import verl
+from hydra import compose, initialize_config_dir
+from torch.utils._python_dispatch import TorchDispatchMode
+from verl.plugin.platform import set_platform
+from verl.plugin.platform.platform_cuda import PlatformCUDA
+
+WITH_MEGATRON = "megatron.bridge" in sys.modules
+
+
+class Cpu(PlatformCUDA):
+    """verl has no platform for a CPU. This one uses the engines that are registered for CUDA."""
+
+    device_name = "cpu"
+    device_module = torch.cpu
+
+    def current_device(self):
+        return torch.device("cpu")
+
+    def communication_backend_name(self):
+        return "gloo"
+
+
+if not WITH_MEGATRON:  # There, our stand-ins for CUDA do, so that verl's offloading really frees the parameters.
+    set_platform(Cpu())
+    vars(torch.cpu).update(empty_cache=lambda: None, is_available=lambda: False, get_device_name=lambda: "CPU")
+    sys.modules["megatron"] = None
+
+from verl.checkpoint_engine import CheckpointEngineWorker  # noqa: E402
+from verl.utils.config import omega_conf_to_dataclass  # noqa: E402
+from verl.workers import engine, engine_workers  # noqa: E402, F401
+
+
+@cache
+def configuration(*overrides):
+    """verl's own defaults, with overrides as its command line takes them."""
+    with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+        return compose("ppo_trainer", list(overrides)).actor_rollout_ref
+
+
+def digest(tensor):
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    return tuple(tensor.shape), str(tensor.dtype), hashlib.sha1(data).hexdigest()
+
+
+class _Collectives(TorchDispatchMode):
+    """Counts the bytes that this thread hands to the job's process groups, by operation."""
+
+    def __init__(self):
+        super().__init__()
+        self.nbytes = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "c10d" in func.namespace:
+            tensors = [each for each in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(each)]
+            self.nbytes[func.__name__] += sum(each.nbytes for each in tensors)
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def collectives():
+    with _Collectives() as mode:
+        yield mode.nbytes
+
+
+class Actor(engine_workers.ActorRolloutRefWorker):
+    """A trainer rank. It adds only ways to train without data and to look."""
+
+    def __init__(self, config):
+        dist.init_process_group("gloo")
+        super().__init__(config, "actor")
+        with patch.object(engine_workers, "set_numa_affinity"), patch.dict("os.environ", VERL_ENGINE_DEVICE="cuda"):
+            self.init_model()
+        self.engine = self.actor.engine
+        self.counts = False
+        self.sent = None
+        self.blocked = None
+
+    async def update_weights(self, **options):
+        started = time.perf_counter()
+        if self.counts:
+            with collectives() as self.sent:
+                return await super().update_weights(**options)
+        metrics = await super().update_weights(**options)
+        self.blocked = time.perf_counter() - started
+        return metrics
+
+    def train(self):
+        """One step of verl's optimizer. Returns its gradient norm."""
+        with self.engine.train_mode():
+            self.engine.optimizer_zero_grad()
+            if WITH_MEGATRON:
+                self._make_up_gradients()
+            else:
+                tokens = torch.arange(3, 15)[None] + self.rank
+                self.engine.module(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+            return float(self.engine.optimizer_step())
+
+    def _make_up_gradients(self):
+        """verl's Megatron forward pass needs Transformer Engine."""
+        for chunk in self.engine.module:
+            for parameter in chunk.parameters():
+                if parameter.requires_grad:
+                    parameter.main_grad.copy_(torch.arange(parameter.numel()).cos().view(parameter.shape))
+
+    def gathered(self):
+        """verl's own stream, as the replicas on the trainer's GPUs get it, and the bytes that gathering it took."""
+        with collectives() as sent:
+            stream, _ = self.engine.get_per_tensor_param(base_sync_done=True)
+            tensors = {name: tensor.detach().clone() for name, tensor in stream}
+        if self.engine.is_param_offload_enabled:
+            self.engine.to("cpu", model=True, optimizer=False, grad=False)
+        return tensors, sent
+
+    def apply(self, function, *args):
+        return function(self, *args)
+
+
+class Server:
+    """In the place of verl's adapter for vLLM or SGLang. It keeps what `keep` makes of each tensor."""
+
+    def __init__(self):
+        self.keep = lambda name, tensor: tensor
+        self.tensors = {}
+
+    async def update_weights(self, weights, global_steps, wire_format):
+        assert wire_format == "named_tensors"
+        self.tensors = {}
+        async for name, tensor in weights:
+            assert name not in self.tensors
+            self.tensors[name] = self.keep(name, tensor)
+
+
+class Rollout(CheckpointEngineWorker):
+    """The worker beside one of an inference server's GPUs."""
+
+    def __init__(self, config):
+        if WITH_MEGATRON:
+            set_platform(Cpu())
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        super().__init__(omega_conf_to_dataclass(config.rollout), None, Server())
+
+    def received(self):
+        return self.server_adapter.tensors
+
+    def apply(self, function, *args):
+        return function(self, *args)
