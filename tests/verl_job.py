@@ -15,21 +15,29 @@ from multiprocessing.connection import wait
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, patch
 
+import torch
+
 from mx_plugins.testing.launch import free_port, rank_environment
+from mx_plugins.testing.tiny import differences
 
 BACKEND = "actor_rollout_ref.rollout.checkpoint_engine.backend"
-SETTINGS = "+actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.mx_plugins"
+SETTINGS = "+actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs"
 ON_A_CPU = [
     "+actor_rollout_ref.model.load_tokenizer=false",
     "+actor_rollout_ref.model.override_config.attn_implementation=eager",
     "actor_rollout_ref.model.use_remove_padding=false",
     "actor_rollout_ref.model.enable_gradient_checkpointing=false",
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=1",
-    "actor_rollout_ref.actor.use_torch_compile=false",
     "actor_rollout_ref.actor.optim.total_training_steps=100",
     "actor_rollout_ref.actor.optim.lr=1e-2",
     "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=1",
     "actor_rollout_ref.rollout.name=vllm",
+]
+_FUSIONS = ["apply_rope_fusion", "bias_activation_fusion", "gradient_accumulation_fusion", "moe_permute_fusion"]
+MEGATRON = [
+    "model_engine=megatron",
+    "actor_rollout_ref.actor.megatron.sequence_parallel=false",
+    *(f"++actor_rollout_ref.actor.megatron.override_transformer_config.{name}=false" for name in _FUSIONS),
 ]
 _PR_SET_PDEATHSIG = 1
 
@@ -129,7 +137,7 @@ class Job:
         from verl.checkpoint_engine import CheckpointEngineManager
 
         overrides = [*ON_A_CPU, f"actor_rollout_ref.model.path={model}", f"{BACKEND}={backend}", *overrides]
-        overrides += [f"{SETTINGS}.{name}='{value}'" for name, value in settings.items()]
+        overrides += [f"{SETTINGS}.{backend}.{name}='{value}'" for name, value in settings.items()]
         self._config = verl_workers.configuration(*overrides)
         self._hosts = hosts
         port = free_port()
@@ -173,3 +181,28 @@ class Job:
 
     def __exit__(self, *_):
         self.close()
+
+
+def assert_synced(job, dtype=torch.bfloat16):
+    """Every rollout worker has verl's own stream, bit for bit once that is cast. Returns the stream."""
+    gathered, sent = job.actors.all("gathered")[0]
+    assert sent or job.actors.world_size == 1, "verl's own gathers went uncounted"
+    expected = {name: each.to(dtype) if dtype and each.is_floating_point() else each for name, each in gathered.items()}
+    for received in job.rollouts.all("received"):
+        assert not (wrong := differences(received, expected)), wrong
+    return expected
+
+
+def follow_training(job, dtype=torch.bfloat16, bind_bytes=0):
+    """Sync the starting weights and two trained ones. Only binding may use the job's collectives, for `bind_bytes`."""
+    job.actors.all("count_collectives")
+    last = None
+    for step in range(3):
+        if step:
+            job.actors.all("train")
+        assert job.sync(step)["mx/version"] == step + 1
+        for sent in job.actors.all("count_collectives"):
+            assert sent.total() <= (0 if step else bind_bytes), sent
+        weights = assert_synced(job, dtype)
+        assert last is None or differences(weights, last), "training changed nothing"
+        last = weights

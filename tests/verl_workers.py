@@ -1,23 +1,32 @@
 """verl's real workers on a CPU, each of which runs in a process of `verl_job`."""
 
-import hashlib
 import sys
 import time
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+import transformers
 import verl
 from hydra import compose, initialize_config_dir
+from torch.distributed.fsdp import _init_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 from verl.plugin.platform import set_platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 
 WITH_MEGATRON = "megatron.bridge" in sys.modules
+
+
+class _CpuId(str):
+    """verl passes a device's id as a device, and also writes it after `cpu:`."""
+
+    def __format__(self, _):
+        return "0"
 
 
 class Cpu(PlatformCUDA):
@@ -27,7 +36,7 @@ class Cpu(PlatformCUDA):
     device_module = torch.cpu
 
     def current_device(self):
-        return torch.device("cpu")
+        return _CpuId("cpu")
 
     def communication_backend_name(self):
         return "gloo"
@@ -35,12 +44,17 @@ class Cpu(PlatformCUDA):
 
 if not WITH_MEGATRON:  # There, our stand-ins for CUDA do, so that verl's offloading really frees the parameters.
     set_platform(Cpu())
-    vars(torch.cpu).update(empty_cache=lambda: None, is_available=lambda: False, get_device_name=lambda: "CPU")
+    vars(torch.cpu).update(empty_cache=lambda: None, get_device_name=lambda: "CPU", memory_reserved=int, memory_allocated=int)
     sys.modules["megatron"] = None
+    _init_utils._check_module_states_for_sync_module_states = lambda _: None  # It insists on a GPU.
 
 from verl.checkpoint_engine import CheckpointEngineWorker  # noqa: E402
 from verl.utils.config import omega_conf_to_dataclass  # noqa: E402
 from verl.workers import engine, engine_workers  # noqa: E402, F401
+
+torch.compile = lambda function, **_: function  # Or each rank would import the compiler, for a loss that is not used.
+list(transformers.AutoModelForImageTextToText._model_mapping.keys())  # verl does so in each rank, which takes seconds.
+import_module("mx_plugins.verl.actor")
 
 
 @cache
@@ -48,11 +62,6 @@ def configuration(*overrides):
     """verl's own defaults, with overrides as its command line takes them."""
     with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
         return compose("ppo_trainer", list(overrides)).actor_rollout_ref
-
-
-def digest(tensor):
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
-    return tuple(tensor.shape), str(tensor.dtype), hashlib.sha1(data).hexdigest()
 
 
 class _Collectives(TorchDispatchMode):
@@ -85,10 +94,12 @@ class Actor(engine_workers.ActorRolloutRefWorker):
             self.init_model()
         self.engine = self.actor.engine
         self.counts = False
+        self.delay = 0
         self.sent = None
         self.blocked = None
 
     async def update_weights(self, **options):
+        time.sleep(self.delay)
         started = time.perf_counter()
         if self.counts:
             with collectives() as self.sent:
@@ -96,6 +107,11 @@ class Actor(engine_workers.ActorRolloutRefWorker):
         metrics = await super().update_weights(**options)
         self.blocked = time.perf_counter() - started
         return metrics
+
+    def count_collectives(self):
+        """Returns those of the last sync."""
+        self.counts = True
+        return self.sent
 
     def train(self):
         """One step of verl's optimizer. Returns its gradient norm."""
@@ -105,7 +121,9 @@ class Actor(engine_workers.ActorRolloutRefWorker):
                 self._make_up_gradients()
             else:
                 tokens = torch.arange(3, 15)[None] + self.rank
-                self.engine.module(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+                with torch.autocast("cpu", enabled=self.engine._autocast_dtype != torch.float32):
+                    loss = self.engine.module(input_ids=tokens, labels=tokens, use_cache=False).loss
+                loss.backward()
             return float(self.engine.optimizer_step())
 
     def _make_up_gradients(self):
