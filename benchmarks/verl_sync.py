@@ -32,7 +32,9 @@ ROUNDS = 3
 @torch.no_grad()
 def save_model(size, folder):
     heads, kv_heads = HEADS[size]
-    config = LlamaConfig(**MODELS[size], num_attention_heads=heads, num_key_value_heads=kv_heads, tie_word_embeddings=True)
+    config = LlamaConfig(
+        **MODELS[size], num_attention_heads=heads, num_key_value_heads=kv_heads, tie_word_embeddings=True
+    )
     with torch.device("meta"):
         model = LlamaForCausalLM(config).bfloat16()
     model.to_empty(device="cpu").tie_weights()

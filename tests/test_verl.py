@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from tiny_models import tiny
-from verl_job import Job, WorkerError, assert_synced, follow_training
+from verl_job import Job, WorkerError, assert_synced, change_engine, drive_with, follow_training
 
 from mx_plugins import ConfigError, ControlServer, Subscriber
 from mx_plugins.testing.launch import RankLauncher
@@ -27,13 +27,7 @@ slow = pytest.mark.slow
 def drive(tmp_path_factory):
     """Runs `function(model_folder, *args)` as a job's driver."""
     with RankLauncher("verl_workers", __name__) as launcher:
-
-        def drive(function, model, *args):
-            folder = tmp_path_factory.mktemp("model")
-            model.save_pretrained(folder)
-            return launcher.run(1, function, str(folder), *args)[0]
-
-        yield drive
+        yield partial(drive_with, launcher, tmp_path_factory)
 
 
 def train(folder, overrides, options, dtype):
@@ -187,7 +181,7 @@ def meet_faults(folder):
 
         gathered = job.actors.all("gathered")[0][0]
         job.rollouts.apply(kill_at, "layers.0.mlp.up_proj", job.actors.workers[1].process.pid)
-        with pytest.raises(WorkerError, match="SourceError: .*rank 1"):
+        with pytest.raises(WorkerError, match="SourceError: .*rank1"):
             job.rollouts.all("update_weights", 5)
         part = job.rollouts.all("received")[0]
         assert 0 < len(part) < len(gathered)
@@ -197,10 +191,6 @@ def meet_faults(folder):
 @slow
 def test_nan_a_failing_server_and_a_dying_rank_are_errors_and_give_no_wrong_tensor(drive):
     drive(meet_faults, tiny())
-
-
-def change_engine(actor, name, value):
-    setattr(actor.engine, name, value)
 
 
 def override_export(actor):

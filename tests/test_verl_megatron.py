@@ -1,9 +1,13 @@
 """verl's Megatron-Bridge trainer, driven by its own manager and compared with its own gathered stream."""
 
+import sys
+from functools import partial
+from pathlib import Path
+
 import pytest
 import torch
 from tiny_models import tiny
-from verl_job import MEGATRON, Job, WorkerError, follow_training
+from verl_job import MEGATRON, Job, WorkerError, assert_synced, change_engine, drive_with, follow_training
 
 from mx_plugins.testing.launch import RankLauncher
 
@@ -13,16 +17,14 @@ ENGINE = "actor_rollout_ref.actor.megatron"
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 256}
 
 
-@pytest.fixture(scope="module")
-def drive(tmp_path_factory):
-    with RankLauncher("verl_megatron", __name__) as launcher:
-
-        def drive(function, model, *args):
-            folder = tmp_path_factory.mktemp("model")
-            model.bfloat16().save_pretrained(folder)
-            return launcher.run(1, function, str(folder), *args)[0]
-
-        yield drive
+@pytest.fixture(scope="module", params=["verl-pins", None], ids=["bridge-0.5", "bridge-0.8"])
+def drive(request, tmp_path_factory):
+    """Runs `function(model_folder, *args)` as a job's driver, with the Megatron that verl is made for, or with ours."""
+    overlays = [Path(sys.prefix, request.param)] if request.param else []
+    if not all(overlay.is_dir() for overlay in overlays):
+        pytest.skip("Megatron-Bridge 0.5 is not installed; scripts/test installs it")
+    with RankLauncher("verl_megatron", __name__, path=list(map(str, overlays))) as launcher:
+        yield partial(drive_with, launcher, tmp_path_factory)
 
 
 def freed(actor):
@@ -49,8 +51,28 @@ def test_the_rollout_gets_verls_own_stream_and_nothing_is_gathered(drive, family
     assert set(drive(train, tiny(family, **SIZES | changes), overrides)) == {"param_offload" in overrides[-1]}
 
 
-def change_engine(actor, name, value):
-    setattr(actor.engine, name, value)
+def gather_parameters(actor):
+    """As the next forward pass would. Until then, verl's own stream is partly a step old."""
+    for chunk in actor.engine.module:
+        chunk.start_param_sync(force_sync=True)
+
+
+def train_with_a_late_gather(folder):
+    late = [f"+{ENGINE}.override_ddp_config.{name}=true" for name in ("overlap_param_gather", "overlap_grad_reduce")]
+    with Job(folder, *MEGATRON, *late, audit=False) as job:
+        job.sync(0)
+        job.actors.all("count_collectives")
+        job.actors.all("train")
+        job.sync(1)
+        assert not any(job.actors.all("count_collectives"))
+        with pytest.raises(AssertionError, match="weight"):
+            assert_synced(job, dtype=None)
+        job.actors.apply(gather_parameters)
+        assert_synced(job, dtype=None)
+
+
+def test_under_overlap_param_gather_each_rank_serves_what_it_has_just_updated(drive):
+    drive(train_with_a_late_gather, tiny(**SIZES))
 
 
 def set_merge(actor):

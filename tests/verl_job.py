@@ -117,7 +117,9 @@ class Group:
 
     def execute_checkpoint_engine(self, method, **options):
         return [
-            worker.call("execute_checkpoint_engine", method[rank], **{name: each[rank] for name, each in options.items()})
+            worker.call(
+                "execute_checkpoint_engine", method[rank], **{name: each[rank] for name, each in options.items()}
+            )
             for rank, worker in enumerate(self.workers)
         ]
 
@@ -206,3 +208,13 @@ def follow_training(job, dtype=torch.bfloat16, bind_bytes=0):
         weights = assert_synced(job, dtype)
         assert last is None or differences(weights, last), "training changed nothing"
         last = weights
+
+
+def change_engine(actor, name, value):
+    setattr(actor.engine, name, value)
+
+
+def drive_with(launcher, tmp_path_factory, function, model, *args):
+    folder = tmp_path_factory.mktemp("model")
+    model.save_pretrained(folder)
+    return launcher.run(1, function, str(folder), *args)[0]

@@ -44,7 +44,9 @@ class Cpu(PlatformCUDA):
 
 if not WITH_MEGATRON:  # There, our stand-ins for CUDA do, so that verl's offloading really frees the parameters.
     set_platform(Cpu())
-    vars(torch.cpu).update(empty_cache=lambda: None, get_device_name=lambda: "CPU", memory_reserved=int, memory_allocated=int)
+    vars(torch.cpu).update(
+        empty_cache=lambda: None, get_device_name=lambda: "CPU", memory_reserved=int, memory_allocated=int
+    )
     sys.modules["megatron"] = None
     _init_utils._check_module_states_for_sync_module_states = lambda _: None  # It insists on a GPU.
 

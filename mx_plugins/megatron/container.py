@@ -10,7 +10,7 @@ from megatron.bridge import AutoBridge
 from megatron.bridge.models.hf_pretrained.state import SafeTensorsStateSource, StateDict
 from megatron.bridge.training.config import ConfigContainer
 from megatron.bridge.training.setup import _register_pre_wrap_hook
-from megatron.bridge.training.utils.checkpoint_utils import get_hf_source_from_model_config
+from megatron.bridge.training.utils import checkpoint_utils
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError
@@ -66,7 +66,7 @@ class Section(ConfigContainer):
     def validate(self) -> None:
         """Bridge assigns overrides without looking at their types, so they are checked here."""
         self.mx = replace(self.mx)
-        source = get_hf_source_from_model_config(self.model)[0]
+        source = checkpoint_utils.get_hf_source_from_model_config(self.model)[0]
         keep_vocabulary(self, source)  # With publishing off too, so that the same model trains either way.
         if self.mx.enabled:
             check_hook_settings(self.mx)
@@ -104,7 +104,7 @@ class Section(ConfigContainer):
 
     def mx_resolve(self) -> tuple[PublishConfig, AutoBridge]:
         """The settings with their default name, and the bridge to export through."""
-        source, revision = get_hf_source_from_model_config(self.model)
+        source, revision = checkpoint_utils.get_hf_source_from_model_config(self.model)
         settings = replace(self.mx, model_name=self.mx.model_name or source)
         if self.mx_bridge is not None:
             return settings, self.mx_bridge

@@ -17,7 +17,7 @@ from mx_plugins.config import PublishConfig
 from mx_plugins.layout.binding import Replica, is_row_parallel
 from mx_plugins.layout.source import Layout, lay_out
 from mx_plugins.layout.trace import LocalGather, Traced
-from mx_plugins.megatron import hf_config
+from mx_plugins.megatron import hf_config, older
 from mx_plugins.megatron.parameters import Parameter, Ranges, find_parameters
 from mx_plugins.megatron.source_checkpoint import SourceCheckpoint
 from mx_plugins.megatron.structure import reshard
@@ -33,6 +33,8 @@ def _model_bridge(bridge: AutoBridge) -> Any:
     These two hooks quantise unless their task has a `weight_dtype`. Only they see one, so that nothing is cast.
     """
     model_bridge = bridge._model_bridge
+    if older.IS_OLDER:  # Its tasks have no such field.
+        return model_bridge
 
     def unquantised(hook: Callable[..., Any], task: Any, *args: Any, **kwargs: Any) -> Any:
         return hook(replace(task, weight_dtype=task.weight_dtype or torch.bfloat16), *args, **kwargs)
@@ -44,6 +46,8 @@ def _model_bridge(bridge: AutoBridge) -> Any:
 
 def _stage_stream(model_bridge: Any) -> Callable[..., Stream]:
     """The export of one pipeline stage, which does not communicate with the others."""
+    if older.IS_OLDER:
+        return partial(older.stage_stream, model_bridge)
     if "current_pp_stage_only" in inspect.signature(model_bridge.stream_weights_megatron_to_hf).parameters:
         return partial(model_bridge.stream_weights_megatron_to_hf, current_pp_stage_only=True)
     # Some families override the stream and leave that option out, so it is given to the method that they all end in.
@@ -69,8 +73,10 @@ class Export:
         reshard(chunks)
         modules = unwrap_model(chunks)
         self._params_dtype = modules[0].config.params_dtype
-        self._tied = self._bridge._share_embeddings_and_output_weights(modules[0])
-        self._tasks = self._bridge.build_conversion_tasks(self._hf, modules)
+        knows_of_tie = modules[0].config if older.IS_OLDER else modules[0]
+        self._tied = self._bridge._share_embeddings_and_output_weights(knows_of_tie)
+        tasks = self._bridge.build_conversion_tasks(self._hf, modules)
+        self._tasks = older.with_hooks(tasks) if older.IS_OLDER else tasks
         self._stage_stream = _stage_stream(self._bridge)
         self._head_copies = head_copies(modules) if self._tied else {}
         self._makers: dict[str, str] = {}

@@ -71,7 +71,8 @@ class _Headers(StateSource):
         filename = self._files.key_to_filename_map[name]
         if filename not in self._headers:
             self._headers[filename] = self._read_header(filename)
-        shape, dtype = self._headers[filename][(self._files.key_prefix or "") + name]
+        prefix = getattr(self._files, "key_prefix", None) or ""  # Bridge 0.5 has none.
+        shape, dtype = self._headers[filename][prefix + name]
         whole = Box.whole(shape)
         pieces = [Piece.of(_PREFIX + name, whole)] if whole.numel else []
         return Traced.input(_PREFIX + name, shape, _getdtype(dtype), pieces)

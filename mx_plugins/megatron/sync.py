@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from megatron.bridge.training.train import force_param_sync
+from megatron.core import utils
 from megatron.core.distributed import DistributedDataParallel
-from megatron.core.utils import PARAM_READY_CALLBACK_ATTR
 
 from mx_plugins.errors import ConfigError, LayoutError
+from mx_plugins.megatron.older import IS_OLDER
 
 
 def gathers_lazily(chunks: Sequence[Any]) -> bool:
@@ -18,7 +19,7 @@ def gathers_lazily(chunks: Sequence[Any]) -> bool:
 
 def check_no_hidden_wrapper(trained: Sequence[torch.Tensor]) -> None:
     """For chunks that do not seem to gather lazily. A DDP that does so leaves a mark on its trained parameters."""
-    if any(hasattr(parameter, PARAM_READY_CALLBACK_ATTR) for parameter in trained):
+    if not IS_OLDER and any(hasattr(parameter, utils.PARAM_READY_CALLBACK_ATTR) for parameter in trained):
         raise LayoutError(
             "the model is inside a DistributedDataParallel with overlap_param_gather that bind was not given, so "
             "its parameters are partly stale after each step. Bind the chunks once they are wrapped, with that wrapper"
@@ -26,7 +27,11 @@ def check_no_hidden_wrapper(trained: Sequence[torch.Tensor]) -> None:
 
 
 def check_can_gather(chunks: Sequence[Any], optimizer: Any) -> None:
-    if optimizer is None and chunks[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag:
+    if not chunks[0].ddp_config.reuse_grad_buf_for_mxfp8_param_ag:
+        return
+    if IS_OLDER:
+        raise ConfigError("overlap_param_gather with reuse_grad_buf_for_mxfp8_param_ag needs Megatron-Bridge 0.8")
+    if optimizer is None:
         raise ConfigError(
             "pass the optimizer to bind: under reuse_grad_buf_for_mxfp8_param_ag, "
             "a parameter sync without it would overwrite the parameters with gradients"
@@ -41,6 +46,9 @@ def gather_now(chunks: Sequence[Any], optimizer: Any) -> None:
     """
     groups = [group for chunk in chunks for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups)]
     dispatched = [group.param_gather_dispatched for group in groups]
-    force_param_sync(chunks, optimizer=optimizer)
+    if IS_OLDER:
+        force_param_sync(chunks)
+    else:
+        force_param_sync(chunks, optimizer=optimizer)
     for group, before in zip(groups, dispatched, strict=True):
         group.param_gather_dispatched = before

@@ -13,7 +13,7 @@ from verl.workers import engine as engines
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from mx_plugins.checkpoint.binding import bind_plain
-from mx_plugins.config import PublishConfig, clean_setting
+from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError
 from mx_plugins.layout.binding import Binding
 
@@ -46,10 +46,14 @@ class Actor:
         """The settings, with this engine's choices for those that the user has not given."""
         if self._engine.is_param_offload_enabled and "staging" not in given:
             config = replace(config, staging="host")
-        if self._is_fsdp and config.dtype is None:
-            computed_in = getattr(self._engine, "_autocast_dtype", torch.bfloat16)
-            config = replace(config, dtype=clean_setting("dtype", str(computed_in).removeprefix("torch.")))
+        if config.dtype is None:
+            config = replace(config, dtype=self._compute_dtype())
         return config
+
+    def _compute_dtype(self) -> Any:
+        if self._is_fsdp:
+            return getattr(self._engine, "_autocast_dtype", torch.bfloat16)
+        return self._engine.param_dtype
 
     @contextmanager
     def loaded(self) -> Iterator[None]:

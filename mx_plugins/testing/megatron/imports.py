@@ -1,4 +1,4 @@
-"""Imports Bridge without Transformer Engine, which two of its modules demand although megatron-core does not."""
+"""Imports Bridge without Transformer Engine, which some of its modules demand although megatron-core does not."""
 
 import os
 import sys
@@ -13,7 +13,12 @@ from mx_plugins.testing.megatron import te
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Megatron compiles its small fused functions otherwise.
 vars(torch.jit).setdefault("script", lambda function, *_, **__: function)  # Gone from torch; ModelOpt still calls it.
 
-_INSISTENT = ("megatron.bridge.peft.lora_layers", "megatron.bridge.models.muse_glimmer.modeling_muse_glimmer")
+_INSISTENT = (
+    "megatron.bridge.models.gpt_full_te_layer_autocast_spec",
+    "megatron.bridge.models.muse_glimmer.modeling_muse_glimmer",
+    "megatron.bridge.peft.lora",
+    "megatron.bridge.peft.lora_layers",
+)
 
 
 def _placeholder(name: str) -> type:
