@@ -1,4 +1,4 @@
-"""A sync through verl's own manager and workers, beside its gathered stream over gloo: `python -m benchmarks.verl_sync`.
+"""A sync through verl's manager and workers, beside its gathered stream over gloo: `python -m benchmarks.verl_sync`.
 
 Two FSDP2 ranks hold fp32 shards, and one rollout worker copies each tensor of the stream into a bf16 model. End to end
 is `CheckpointEngineManager.update_weights`; blocked is the slower rank's `update_weights`. Times are medians.

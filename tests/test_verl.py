@@ -181,7 +181,7 @@ def meet_faults(folder):
 
         gathered = job.actors.all("gathered")[0][0]
         job.rollouts.apply(kill_at, "layers.0.mlp.up_proj", job.actors.workers[1].process.pid)
-        with pytest.raises(WorkerError, match="SourceError: .*rank1"):
+        with pytest.raises(WorkerError, match=r"SourceError: .*rank1"):
             job.rollouts.all("update_weights", 5)
         part = job.rollouts.all("received")[0]
         assert 0 < len(part) < len(gathered)
@@ -292,17 +292,26 @@ def test_the_rollout_gains_from_deltas_without_holding_the_model(drive):
 
 
 def cross_hosts(folder, hosts, url):
+    os.environ.update(UCX_TLS="tcp", NIXL_UCX_TLS="tcp", UCX_NET_DEVICES="eth0")  # Shared memory would pass the cap.
     with Job(folder, FSDP2, ranks=1, hosts=hosts) as job, pytest.raises(ConfigError, match=r"2 hosts.*server_url="):
         job.sync(0)
     with Job(folder, FSDP2, ranks=1, hosts=hosts, server_url=url) as job:
-        follow_training(job)
+        for step in range(4):
+            job.actors.apply(change_a_few, step)
+            metrics = job.sync(step)
+            assert_synced(job)
+        return metrics
 
 
 @slow
-def test_across_hosts_it_needs_a_named_control_plane(drive, network, spawn):
+def test_across_hosts_it_needs_a_named_control_plane_and_takes_deltas_by_itself(drive, network, spawn):
     trainer, rollout = network.add_host(), network.add_host()
+    cap = f"tc -n {trainer.namespace} qdisc add dev eth0 root tbf rate 100mbit burst 128kb limit 64mb"
+    subprocess.run(cap.split(), check=True)
     spawn(partial(ControlServer, trainer.address, 8001, no_auth=True), namespace=trainer.namespace).made.result()
-    drive(cross_hosts, tiny(), (trainer.namespace, rollout.namespace), f"{trainer.address}:8001")
+    model = tiny(hidden_size=256, intermediate_size=1024)
+    metrics = drive(cross_hosts, model, (trainer.namespace, rollout.namespace), f"{trainer.address}:8001")
+    assert metrics["mx/bytes_saved"] > 0.9 * metrics["mx/bytes"]
 
 
 @slow

@@ -130,6 +130,13 @@ class Layout:
             self.aliases[name] = owners[0]
             self.added_aliases.add(name)
 
+    def drop_added_aliases(self) -> None:
+        """Undo `tie`, for readers that expect just the export's names."""
+        for name in self.added_aliases:
+            del self.shapes[name]
+            del self.aliases[name]
+        self.added_aliases.clear()
+
 
 def lay_out(
     export: Iterable[tuple[str, torch.Tensor]], wire_dtype: Callable[[torch.dtype, Collection[str]], torch.dtype]

@@ -40,7 +40,8 @@ def make_buckets(catalog: Catalog, most_bytes: int, *, pinned: bool) -> list[Buc
         tied[catalog.ties[name]].append(name)
     sizes = {name: aligned(catalog.specs[name].nbytes) for name in tied}
     limit = min(most_bytes, max(sum(sizes.values()) // FEWEST_BUCKETS, SMALL_BUCKET))
-    groups = list(grouped(sizes, sizes.__getitem__, limit))
+    groups = list(grouped((name for name in sizes if sizes[name]), sizes.__getitem__, limit))
+    groups[0] += [name for name in sizes if not sizes[name]]  # A portion must have something to read.
     totals = [sum(sizes[name] for name in group) for group in groups]
     buffers = [allocate(max(totals[turn::2], default=0), CPU, pinned=pinned) for turn in range(2)]
     scratch = Scratch(CPU, at_least=max(totals))  # For tensors that arrive in narrow rows.

@@ -96,7 +96,9 @@ class Actor:
             self._check_merges_lora()
         from mx_plugins.megatron.model import bind_model
 
-        return bind_model(engine.bridge, engine.module, engine.optimizer, config, after_step=lambda: True)
+        binding = bind_model(engine.bridge, engine.module, engine.optimizer, config, after_step=lambda: True)
+        binding.layout.drop_added_aliases()
+        return binding
 
     def _check_merges_lora(self) -> None:
         if not self._engine.model_config.lora.get("merge", False):
