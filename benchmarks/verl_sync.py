@@ -22,9 +22,10 @@ from verl_job import Job
 
 MODELS = {
     "135M": {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152},
-    "500M": {"num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864, "vocab_size": 151936},
+    "360M": {"num_hidden_layers": 32, "hidden_size": 960, "intermediate_size": 2560, "vocab_size": 49152},
 }
-HEADS = {"135M": (9, 3), "500M": (14, 2)}
+HEADS = {"135M": (9, 3), "360M": (15, 5)}
+"""The shapes of SmolLM2."""
 WARM_UP = 2
 ROUNDS = 3
 
@@ -95,8 +96,9 @@ def report(sizes=tuple(MODELS)):
                 backends = {
                     "verl's stream over gloo": {"backend": "gloo", "folder": folder},
                     "`mx_plugins`": {},
-                    "`mx_plugins`, `dtype=float32`": {"dtype": "float32"},
                 }
+                if size == "135M":  # The same bytes as verl sends.
+                    backends["`mx_plugins`, `dtype=float32`"] = {"dtype": "float32"}
                 rows = {title: launcher.run(1, measure, folder, options)[0] for title, options in backends.items()}
             peer_end, peer_block, expected = next(iter(rows.values()))
             for title, (end, block, sums) in rows.items():

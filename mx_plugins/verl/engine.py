@@ -111,8 +111,12 @@ class MxCheckpointEngine(CheckpointEngine):
         min_step = clean("global_steps", global_steps, Step | None)
         with closing(self._streamer.start(min_step, after=self._sync.last_snapshot)) as stream:
             while bucket := await asyncio.to_thread(stream.next_bucket):
+                copied = None
                 for name, view in bucket.items():
-                    yield name, view.to(device, copy=True)
+                    if view is not copied:  # Tied names come one after another, and share a copy.
+                        tensor = view.to(device, copy=True)
+                        copied = view
+                    yield name, tensor
 
     def close(self) -> None:
         """Stop serving or reading. verl never calls it, and the end of the process does the same."""
