@@ -19,7 +19,7 @@ from mx_plugins.verl.topology import Report, Sync, agree, host_control_plane
 
 with importing("verl"):
     from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
-    from verl.utils.device import get_device_id, get_device_name
+    from verl.utils.device import get_device_id, get_device_name, is_device_available
 
 _DECIDED_BY_VERL = {"enabled", "every_n_steps", "max_lag_steps", "on_checkpoint", "on_error"}
 
@@ -97,7 +97,7 @@ class MxCheckpointEngine(CheckpointEngine):
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncGenerator[tuple[str, torch.Tensor], None]:
         """Yield each tensor of the version that this sync publishes, as a new one on this worker's device."""
-        device = torch.device("cpu") if get_device_name() == "cpu" else torch.device(get_device_name(), get_device_id())
+        device = torch.device(get_device_name(), get_device_id()) if is_device_available() else torch.device("cpu")
         if self._streamer is None:
             self._streamer = Streamer(
                 str(self._config.model_name),
