@@ -4,7 +4,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -18,6 +18,9 @@ from torch.distributed.fsdp import _init_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 from verl.plugin.platform import set_platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
+
+from mx_plugins.testing.launch import free_port
+from mx_plugins.verl import topology
 
 WITH_MEGATRON = "megatron.bridge" in sys.modules
 
@@ -57,6 +60,7 @@ from verl.workers import engine, engine_workers  # noqa: E402, F401
 torch.compile = lambda function, **_: function  # Or each rank would import the compiler, for a loss that is not used.
 list(transformers.AutoModelForImageTextToText._model_mapping.keys())  # verl does so in each rank, which takes seconds.
 import_module("mx_plugins.verl.actor")
+topology.ControlServer = partial(topology.ControlServer, port=free_port())  # Other tests need the default port.
 
 
 @cache

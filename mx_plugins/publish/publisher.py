@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from types import TracebackType
 from typing import NamedTuple, Self
@@ -53,6 +53,10 @@ class Stats:
     """Of this rank's values, in the last version that was looked at for a delta before the last publish."""
     bytes_saved: int = 0
     """What deltas had kept off this rank's link by the last publish."""
+
+    def metrics(self) -> dict[str, float]:
+        """Under the names that an engine's loggers show."""
+        return {f"mx/{name}": value for name, value in asdict(self).items()}
 
 
 class Attempt(NamedTuple):

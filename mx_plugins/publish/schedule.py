@@ -1,7 +1,6 @@
 """When a training job publishes. Both engines' hooks forward their events here."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 
 from mx_plugins.config import PublishConfig
 from mx_plugins.errors import ConfigError, MxError, PublishError, describe
@@ -59,7 +58,7 @@ class Schedule:
 
     def metrics(self) -> dict[str, float]:
         """For the engine's own loggers."""
-        return {f"mx/{name}": value for name, value in asdict(self.publisher.stats).items()}
+        return self.publisher.stats.metrics()
 
     def abort(self) -> None:
         self.publisher.abort()

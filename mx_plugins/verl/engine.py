@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -92,8 +92,7 @@ class MxCheckpointEngine(CheckpointEngine):
                 self._publisher = publisher
             publication = self._publisher.publish(self._step)
         publication.wait()  # The rollout waits for this very version, so its failure must stop the job.
-        metrics = {f"mx/{name}": value for name, value in asdict(self._publisher.stats).items()}
-        return metrics if self._is_master else {}
+        return self._publisher.stats.metrics() if self._is_master else {}
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncGenerator[tuple[str, torch.Tensor], None]:
         """Yield each tensor of the version that this sync publishes, as a new one on this worker's device."""
