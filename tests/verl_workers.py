@@ -23,6 +23,7 @@ from mx_plugins.testing.launch import free_port
 from mx_plugins.verl import topology
 
 WITH_MEGATRON = "megatron.bridge" in sys.modules
+sys.modules["trl"] = None  # verl patches TRL if it is there, and fails on a release as new as this environment's.
 
 
 class _CpuId(str):
