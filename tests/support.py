@@ -138,9 +138,15 @@ def on_policy(url, **settings):
     return {"model_name": "m", "server_url": url, "max_lag_steps": 0, "on_error": "raise", "timeout": 120} | settings
 
 
-def assert_exported(versions, folder, steps):
-    """Each step is bit-equal to the engine's own export, and training moved the weights between them."""
+def assert_exported(versions, folder, steps, wire_dtype=None):
+    """Each step is bit-equal to the engine's own export, and training moved the weights between them.
+
+    `wire_dtype` is for an engine that exports its fp32 master weights.
+    """
     exports = [load_export(folder, step) for step in steps]
+    if wire_dtype:
+        assert {tensor.dtype for export in exports for tensor in export.values()} == {torch.float32}
+        exports = [{name: tensor.to(wire_dtype) for name, tensor in export.items()} for export in exports]
     for step, export in zip(steps, exports, strict=True):
         assert export and differences(versions[step].tensors, export) == []
     for earlier, later in itertools.pairwise(steps):

@@ -83,7 +83,7 @@ def test_each_layout_is_exact_with_no_collective(megatron, url, tmp_path, case):
     ).write(tmp_path)
     job = megatron.start(ranks, train_megatron, tmp_path)
     versions = follow_job(job, url)
-    assert_exported(versions, tmp_path, [0, 3])
+    assert_exported(versions, tmp_path, [0, 3], torch.bfloat16 if case == "megatron-fsdp" else None)
     assert job.result() == [()] * ranks
     assert {tensor.dtype for tensor in versions[3].tensors.values()} == {torch.bfloat16}
     assert len(versions[3].tensors["lm_head.weight"]) == hf_config.get("vocab_size", 256)
