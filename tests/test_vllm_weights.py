@@ -80,7 +80,7 @@ def follow_checkpoints(url, folders, options, settings):
     # CUDA graphs hold these addresses. Only the CPU's kernels pack convolutions into new memory.
     moved = [name for name, each in vllm.tensors_of(model).items() if each.data_ptr() != addresses[name]]
     assert [name for name in moved if not name.endswith("_cpu") and "conv" not in name] == []
-    return answer.bytes_read / sum(each.nbytes for each in state.values())
+    return answer.traffic.bytes_read / sum(each.nbytes for each in state.values())
 
 
 CASES = [
