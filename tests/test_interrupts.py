@@ -15,6 +15,7 @@ from support import assert_same, publisher, until
 
 from mx_plugins import MxError, PullError, Subscriber, WaitTimeout
 from mx_plugins.protocol.control import Control
+from mx_plugins.subscribe.targets import Targets
 from mx_plugins.transport.nixl import Nixl
 
 
@@ -207,3 +208,20 @@ def test_a_forked_child_leaves_its_parents_subscriber_alone(url, trainer):
     *refusals, parent = done.stdout.splitlines()
     assert ["make a new one here" in line for line in refusals] == [True, True]
     assert parent == "0 1 1 1"
+
+
+def test_a_follower_that_is_frozen_while_it_lists_its_target_goes_on(url, monkeypatch):
+    freezes = [3.5]
+    list_tensors = Targets.__init__
+
+    def frozen_once(self, into):
+        time.sleep(freezes.pop() if freezes else 0)
+        list_tensors(self, into)
+
+    monkeypatch.setattr(Targets, "__init__", frozen_once)
+    target = filled(0)
+    with publisher(url) as trainer, Subscriber("m", url, timeout=3) as subscriber:
+        trainer.bind(filled(1))
+        trainer.publish(1).wait()
+        assert next(subscriber.follow(into=target)).step == 1
+    assert values(target) == {1} and not freezes

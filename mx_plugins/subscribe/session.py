@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from mx_plugins.errors import PullError, listing
+from mx_plugins.errors import PullError, WaitTimeout, listing
 from mx_plugins.protocol import refit_pb2 as pb
 from mx_plugins.protocol.control import CALL_TIMEOUT, Control
 from mx_plugins.protocol.rpc import RpcError
@@ -32,6 +32,10 @@ DIRECT_GRACE = 2.0
 """Seconds for which a direct read goes on after an interrupt, since stopping it leaves the target mixed."""
 _SLOW_READ = 1.0
 """Stopping a read costs the connections and the plans, so one that takes less than this is left to end."""
+
+
+class _LateTarget(WaitTimeout, PullError):
+    """The read's time ran out on the caller's thread, as in a process that was frozen. A `follow` tries again."""
 
 
 class RetiredError(PullError):
@@ -119,7 +123,10 @@ class Session:
     def targets(self, into: Target) -> Targets:
         """What `into` shows now, as the caller's thread sees it. It may have moved during the wait for a version."""
         self.job.begin_wait("into= to list its tensors")
-        return self.job.on_caller(lambda: Targets(into), self._deadline)
+        try:
+            return self.job.on_caller(lambda: Targets(into), self._deadline)
+        except WaitTimeout as error:
+            raise _LateTarget(str(error)) from None
 
     def tables(self) -> list[SlotTable]:
         """The manifest of each slot."""
