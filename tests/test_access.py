@@ -133,6 +133,7 @@ def noting_the_process(train, folder, token):
 
 
 @pytest.mark.parametrize("engine", ["torchtitan", "megatron"])
+@pytest.mark.slow
 def test_every_socket_of_a_default_run_is_on_loopback_and_no_saved_file_has_the_token(
     titan_launchers, megatron, token, tmp_path, engine
 ):

@@ -87,6 +87,7 @@ def with_fsdp1(url):
     assert_same(published(url, towers), saved(bare))
 
 
+@pytest.mark.slow
 def test_fsdp1_is_published_from_its_shards(ranks, url):
     ranks.run(3, with_fsdp1, url)
 

@@ -98,6 +98,7 @@ def titan_with_a_fault(folder):
     return logged(lambda: train_titan(folder))
 
 
+@pytest.mark.slow
 def test_torchtitan_replicas_are_audited_too(titan_launchers, url, tmp_path):
     degrees = {"parallelism.data_parallel_replicate_degree": 2, "parallelism.tensor_parallel_degree": 2}
     TinyJob(changes=degrees, mx={"server_url": url}).write(tmp_path)
@@ -131,6 +132,7 @@ def titan_with_tensorboard(folder):
     train_titan(folder)
 
 
+@pytest.mark.slow
 def test_metrics_reach_torchtitans_loggers(titan, url, tmp_path):
     TinyJob(mx=on_policy(url)).write(tmp_path)
     follow_job(titan.start(1, titan_with_tensorboard, tmp_path), url)

@@ -31,6 +31,7 @@ def test_serve_is_a_control_plane_and_names_a_taken_port():
 
 
 @pytest.mark.parametrize("engine", ["torchtitan", "megatron"])
+@pytest.mark.slow
 def test_the_demo_prints_only_its_table_and_proof(tmp_path, engine):
     done = subprocess.run([COMMAND, "demo", "--engine", engine], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

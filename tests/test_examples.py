@@ -42,6 +42,7 @@ def run(command, folder, times=1):
 
 
 @pytest.mark.parametrize(("ranks", "times"), [(1, 2), (2, 1)])
+@pytest.mark.slow
 def test_train_torchtitan(titan_launchers, url, tmp_path, ranks, times):
     TinyJob(steps=3).write(tmp_path)
     options = f" --recipe mx_plugins.testing.torchtitan.recipe:tiny --server-url {url} --every-n-steps 2"

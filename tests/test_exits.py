@@ -51,6 +51,7 @@ def train_until(train, folder, ending):
 
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGINT", "exception"])
 @pytest.mark.parametrize("engine", ["torchtitan", "megatron"])
+@pytest.mark.slow
 def test_an_ended_job_leaves_no_process_and_nothing_ready(titan_launchers, megatron, url, tmp_path, engine, ending):
     launcher, train = (megatron, train_megatron) if engine == "megatron" else (titan_launchers("0.4.0"), train_titan)
     TinyJob(steps=100_000, mx={"model_name": "m", "server_url": url}).write(tmp_path)

@@ -151,6 +151,7 @@ EARLY_GATHER = {
     [(2, {}), pytest.param(4, EARLY_GATHER, marks=pytest.mark.slow)],
     ids=["in the forward pass", "with the optimizer step"],
 )
+@pytest.mark.slow
 def test_forced_syncs_leave_every_step_its_own_gathers_and_its_loss(megatron, url, tmp_path, ranks, changes):
     def train(name, settings):
         mx = settings and {"model_name": name, "server_url": url, "on_error": "raise"} | settings

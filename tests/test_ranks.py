@@ -148,6 +148,7 @@ def faulty_bind(url, fault):
         ("hosts", "ConfigError: this job runs on several hosts (node0, node1)"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_in_bind_stops_every_rank(launcher, url, fault, message):
     assert [error[: len(message)] for error in launcher.run(2, faulty_bind, url, fault)] == [message] * 2
 

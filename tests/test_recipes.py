@@ -86,6 +86,7 @@ def bind_megatron(folder, name):
         ("qwen3_30b_a3b", "Qwen/Qwen3-30B-A3B", QWEN, QWEN_SIZE),
     ],
 )
+@pytest.mark.slow
 def test_large_megatron_recipes(megatron, tmp_path, name, model, hf_config, expected):
     (tmp_path / model).mkdir(parents=True)  # A folder of that name stands in for the hub.
     (tmp_path / model / "config.json").write_text(json.dumps(hf_config))
@@ -180,6 +181,7 @@ def smollm2_in_megatron(folder, url):
     main(get_args(["--recipe=recipes.megatron:smollm2_135m", *changes]))
 
 
+@pytest.mark.slow
 def test_smollm2_in_both_engines_starts_bit_equal_to_its_file_and_to_each_other(
     titan_launchers, megatron, url, tmp_path, smollm2
 ):

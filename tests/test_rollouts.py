@@ -119,6 +119,7 @@ def noting_steps(train, folder):
 
 @pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize("engine", ["torchtitan", "megatron"])
+@pytest.mark.slow
 def test_the_engine_hooks_run_ahead_by_max_lag_steps_and_no_further(
     titan_launchers, megatron, url, tmp_path, engine, lag
 ):

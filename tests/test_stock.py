@@ -63,6 +63,7 @@ def with_digests(train, folder, digests):
 
 @pytest.mark.parametrize("digests", [False, True])
 @pytest.mark.parametrize("engine", ["torchtitan", "megatron"])
+@pytest.mark.slow
 def test_the_stock_reader_pulls_ten_versions_through_the_real_server_with_one_plan(
     request, stock, real_url, tmp_path, engine, digests
 ):

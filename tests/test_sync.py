@@ -198,6 +198,7 @@ def test_a_restarted_server_is_initialised_again_and_caught_up(url, publish, vll
     assert server.calls.count("init_weight_transfer_engine") == 2
 
 
+@pytest.mark.slow
 def test_one_straggler_and_one_dead_server_do_not_hold_back_fourteen_others(url, publish, vllm):
     straggler, *others = [vllm() for _ in range(15)]
     stuck, release = threading.Event(), threading.Event()

@@ -44,6 +44,7 @@ def test_eight_ranks_under_torchrun_are_exact_and_train_the_same(titan_launchers
 
 
 @pytest.mark.parametrize("titan", ["0.5.0"], indirect=True)  # The recipe tests cover 0.4.0.
+@pytest.mark.slow
 def test_smollm2_comes_back_bit_equal_to_its_file(titan, url, tmp_path, smollm2):
     TinyJob(pretrained=smollm2, steps=1, mx=on_policy(url, every_n_steps=1)).write(tmp_path)
     weights = follow_job(titan.start(2, train_titan, tmp_path), url)[0]
@@ -62,6 +63,7 @@ def test_the_override_alone_publishes_start_steps_and_end_without_a_checkpointer
 
 
 @pytest.mark.parametrize("route", ["recipe", "override"])
+@pytest.mark.slow
 def test_checkpoints_and_resumed_weights_are_published_under_their_steps(titan, url, tmp_path, route):
     def start(steps, **settings):
         job = TinyJob(steps=steps, checkpoint_every=2, export_steps=[5], mx=settings if route == "recipe" else None)

@@ -49,6 +49,7 @@ def train_with_full_recompute(folder):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_each_model_and_layout_is_exact(titan_launchers, url, tmp_path, case):
     ranks, job, layout = CASES[case]
     settings = on_policy(url, verify=True, rollout_tp=2)
