@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -43,6 +44,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("slow") and not item.config.getoption("--all"):
         pytest.skip("slow; --all runs it")
+
+
+@pytest.fixture(autouse=True)
+def log_levels():
+    """Commands and engines that run in this process raise them, which would change what later tests capture."""
+    levels = {logger: logger.level for logger in (logging.getLogger(), logging.getLogger("mx_plugins"))}
+    yield
+    for logger, level in levels.items():
+        logger.setLevel(level)
 
 
 @pytest.fixture
