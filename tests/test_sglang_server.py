@@ -7,10 +7,9 @@ import json
 import logging
 import os
 import subprocess
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 import httpx
 import pytest
@@ -18,6 +17,7 @@ import torch
 from planes import EmbeddedPlane
 from sglang_server import KEY, Sglang, start_plainly
 from support import COMMAND, cli, on_policy, publisher, train_megatron, train_titan
+from test_sync import following
 from test_vllm_server import assert_true_to_labels, spans_of, steady_requests, step_of, three_steps
 from vllm_models import checkpoint, weights_of
 from vllm_server import CLOSE, PROMPT, Checkpoints, Server, errors
@@ -42,18 +42,6 @@ def serve(forker, tmp_path):
             return stack.enter_context(closing(Sglang(start, folder, log, variables, **options)))
 
         yield serve
-
-
-@contextmanager
-def following(url, **options):
-    stop = threading.Event()
-    with Sync("m", url, **options) as fleet, ThreadPoolExecutor() as pool:
-        job = pool.submit(fleet.follow, stop)
-        try:
-            yield fleet
-        finally:
-            stop.set()
-            job.result()
 
 
 def assert_serves(server, label, model_of, prompt=SHORT):

@@ -12,7 +12,7 @@ import torch
 from fake_vllm import FakeVllm
 from support import COMMAND, cli, control, publisher
 
-from mx_plugins import ConfigError, VllmSync
+from mx_plugins import ConfigError, Sync, VllmSync
 from mx_plugins.publish.versions import Reason, Request
 from mx_plugins.testing.launch import free_port
 
@@ -48,9 +48,9 @@ def eventually(condition):
 
 
 @contextmanager
-def following(url, urls):
+def following(url, vllm=(), **options):
     stop = threading.Event()
-    with VllmSync("m", urls, url) as fleet, ThreadPoolExecutor() as pool:
+    with Sync("m", url, vllm=vllm, **options) as fleet, ThreadPoolExecutor() as pool:
         job = pool.submit(fleet.follow, stop)
         try:
             yield fleet
